@@ -1,0 +1,1 @@
+"""Pure functions from facts to findings. A check never prints, exits or touches the machine."""

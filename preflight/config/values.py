@@ -1,0 +1,82 @@
+"""The kinds of value that options take, as people write them."""
+
+import re
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from preflight.model.launch import FileAddress, TcpAddress
+
+_QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)\s*", re.IGNORECASE)
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+# K, M and G are powers of 1024 however they are spelt, as in nccl-tests and Slurm.
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: 1024**power for power, letter in enumerate("kmgt", 1) for suffix in ("", "b", "i", "ib")
+}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _quantity(value: Any, units: dict[str, Any], example: str) -> Any:
+    if not isinstance(value, str):
+        return _number(value)
+    found = _QUANTITY.fullmatch(value)
+    if not found or found[2].lower() not in units:
+        raise ValueError(f"expected {example}")
+    return float(found[1]) * units[found[2].lower()]
+
+
+def _seconds(value: Any) -> Any:
+    return _quantity(value, _SECONDS, "seconds, or a time such as 90s or 2m")
+
+
+def _bytes(value: Any) -> Any:
+    size = _quantity(value, _BYTES, "bytes, or a size such as 128M or 1.5GiB")
+    return round(size) if isinstance(size, float) and abs(size) < 2**63 else size
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _auto(value: Any) -> Any:
+    return None if isinstance(value, str) and value.strip().lower() == "auto" else value
+
+
+def _callable(value: str) -> str:
+    if not re.fullmatch(r"[^:\s]+:[A-Za-z_][\w.]*", value):
+        raise ValueError("expected MODULE:CALLABLE, such as train:make_loader")
+    return value
+
+
+def store_address(url: str) -> TcpAddress | FileAddress:
+    """Read an `init_method` URL."""
+    parts = urlsplit(url)
+    if parts.scheme == "tcp" and parts.hostname and parts.port and not parts.username:
+        return TcpAddress(parts.hostname, parts.port)
+    if parts.scheme == "file" and not parts.netloc and parts.path.startswith("/") and not parts.path.endswith("/"):
+        return FileAddress(parts.path)
+    raise ValueError("expected tcp://host:port or file:///path")
+
+
+def _init_method(url: str | None) -> str | None:
+    if url is None or url == "env://":
+        return None
+    store_address(url)
+    return url
+
+
+Seconds = Annotated[float, Field(gt=0, le=7 * 86400), BeforeValidator(_seconds)]
+Size = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_bytes)]
+Count = Annotated[int, Field(ge=0, le=10**6), BeforeValidator(_number)]
+Positive = Annotated[int, Field(ge=1, le=10**6), BeforeValidator(_number)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+RanksOrAuto = Annotated[Annotated[int, Field(ge=1, le=256), BeforeValidator(_number)] | None, BeforeValidator(_auto)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+CallableName = Annotated[str, AfterValidator(_callable)]
+InitMethod = Annotated[str | None, AfterValidator(_init_method)]

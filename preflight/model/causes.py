@@ -1,0 +1,242 @@
+"""The one catalogue of causes, shared by the live checks, `explain` and the docs."""
+
+from enum import Enum
+
+
+class Cause(str, Enum):
+    """Why a job fails. The value is the id that reports carry."""
+
+    meaning: str
+    remedy: str
+
+    def __new__(cls, value: str, meaning: str = "", remedy: str = "") -> "Cause":
+        cause = str.__new__(cls, value)
+        cause._value_, cause.meaning, cause.remedy = value, meaning, remedy
+        return cause
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    ENV_MISSING = (
+        "env-missing",
+        "A variable that the launcher should set is absent.",
+        "Start the job with its launcher, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",
+    )
+    ENV_INVALID = (
+        "env-invalid",
+        "The launcher's variables are malformed or contradict each other.",
+        "Correct the variable, or the launch command that sets it.",
+    )
+    LAUNCHED_TWICE = (
+        "launched-twice",
+        "Two copies of the job run on the same devices.",
+        "Use one srun, and start torchrun once per node (--ntasks-per-node=1).",
+    )
+    WORLD_SIZE_MISMATCH = (
+        "world-size-mismatch",
+        "Tasks disagree on the size of the job, or it is not what was allocated.",
+        "Give every task the same world size, equal to the number of tasks started.",
+    )
+    RANK_MISSING = (
+        "rank-missing",
+        "A rank never joined.",
+        "Check that the launcher started it, and read that rank's own output.",
+    )
+    RANK_DUPLICATE = (
+        "rank-duplicate",
+        "Two processes claim the same rank.",
+        "Give each node its own node rank and each task its own RANK.",
+    )
+    NAME_RESOLUTION = (
+        "name-resolution",
+        "A host name does not resolve, resolves slowly, or resolves to loopback.",
+        "Correct DNS or /etc/hosts, or set MASTER_ADDR to an IP address.",
+    )
+    MASTER_UNREACHABLE = (
+        "master-unreachable",
+        "The rendezvous address does not answer.",
+        "Set MASTER_ADDR to rank 0's host, and open MASTER_PORT between the hosts.",
+    )
+    PORT_IN_USE = (
+        "port-in-use",
+        "Another process holds the rendezvous port.",
+        "Choose another MASTER_PORT, or end the process that holds it.",
+    )
+    STORE_NOT_SHARED = (
+        "store-not-shared",
+        "A file:// rendezvous is stale, not shared, or cannot be locked.",
+        "Use a new path on a shared filesystem with working locks, or use tcp://.",
+    )
+    SOFTWARE_BROKEN = (
+        "software-broken",
+        "torch or a library that it needs is absent, crashes, or comes from the wrong place.",
+        "Reinstall torch in the environment that the job uses.",
+    )
+    VERSION_MISMATCH = (
+        "version-mismatch",
+        "Versions differ between hosts, or between a library and its caller.",
+        "Use one environment or image on every host, with the NCCL that torch was built for.",
+    )
+    CONFIG_MISMATCH = (
+        "config-mismatch",
+        "A setting that must match differs between tasks.",
+        "Set it once, in the job script, so that every task inherits it.",
+    )
+    DRIVER_MISMATCH = (
+        "driver-mismatch",
+        "The NVIDIA driver is too old, or differs from its library.",
+        "Reboot after a driver update, or install a torch built for this driver's CUDA.",
+    )
+    GPU_ARCH_UNSUPPORTED = (
+        "gpu-arch-unsupported",
+        "This torch build has no kernels for this GPU.",
+        "Install a torch build that lists this GPU's compute capability.",
+    )
+    GPU_MISSING = (
+        "gpu-missing",
+        "A GPU that should be here is absent or unusable.",
+        "Check nvidia-smi on that host, the job's GPU request and CUDA_VISIBLE_DEVICES.",
+    )
+    GPU_ORDINAL = (
+        "gpu-ordinal",
+        "A rank asks for a GPU index that does not exist.",
+        "Start no more ranks on a node than it has visible GPUs.",
+    )
+    DUPLICATE_GPU = (
+        "duplicate-gpu",
+        "Two ranks use the same GPU.",
+        "Call torch.cuda.set_device(local_rank), and start one rank per GPU.",
+    )
+    GPU_BUSY = (
+        "gpu-busy",
+        "Another process holds the GPU or its memory.",
+        "End the process that nvidia-smi lists, or use another node.",
+    )
+    GPU_HARDWARE = (
+        "gpu-hardware",
+        "The GPU reports a hardware fault.",
+        "Exclude the node, and have its operator reset or replace the GPU.",
+    )
+    GPU_SLOW = (
+        "gpu-slow",
+        "A GPU is throttled, or slower than its peers.",
+        "Exclude the node, and have its cooling, power and PCIe link checked.",
+    )
+    GPU_OOM = ("gpu-oom", "A GPU ran out of memory.", "Lower the batch size or the model's memory use.")
+    FABRIC_MANAGER = (
+        "fabric-manager",
+        "The NVSwitch fabric is not ready.",
+        "Start the nvidia-fabricmanager that matches the driver, then reset the GPUs.",
+    )
+    NO_INTERFACE = (
+        "no-interface",
+        "No network interface matches the setting.",
+        "Set NCCL_SOCKET_IFNAME (or GLOO_SOCKET_IFNAME) to an interface that `ip addr` lists.",
+    )
+    WRONG_INTERFACE = (
+        "wrong-interface",
+        "The chosen interface cannot carry traffic between the hosts.",
+        "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface that joins the hosts.",
+    )
+    PEER_UNREACHABLE = (
+        "peer-unreachable",
+        "Hosts cannot connect to each other.",
+        "Allow TCP on all ephemeral ports between the job's hosts, and check their routes.",
+    )
+    MTU_MISMATCH = (
+        "mtu-mismatch",
+        "Small packets pass and large ones are lost.",
+        "Use one MTU on the hosts and on every switch port between them.",
+    )
+    IB_ERROR = (
+        "ib-error",
+        "InfiniBand or RoCE is down or failing.",
+        "Check ibstat and the fabric; NCCL_IB_DISABLE=1 works around it, slowly.",
+    )
+    SLOW_HOST = (
+        "slow-host",
+        "One host's network is much slower than the others'.",
+        "Exclude the host, and have its cable, port and link speed checked.",
+    )
+    SLOW_LINK = (
+        "slow-link",
+        "The path between two hosts is much slower than the others.",
+        "Exclude one of its ends, and have the switches between them checked.",
+    )
+    P2P_BROKEN = (
+        "p2p-broken",
+        "Direct copies between GPUs hang or corrupt data.",
+        "Turn off ACS and set iommu=pt; NCCL_P2P_DISABLE=1 works around it, slowly.",
+    )
+    SHM_TOO_SMALL = (
+        "shm-too-small",
+        "/dev/shm cannot hold NCCL's buffers or the dataloader's batches.",
+        "Enlarge /dev/shm: docker --shm-size=8g, or an emptyDir with medium: Memory.",
+    )
+    SLOW_TRANSPORT = (
+        "slow-transport",
+        "NCCL uses a slower path than the hardware allows.",
+        "Remove the setting that turns the faster path off, and run a machine's ranks in one container.",
+    )
+    WRONG_RESULT = (
+        "wrong-result",
+        "A computation or a transfer gave wrong values.",
+        "Exclude the node, and have its GPUs and memory tested.",
+    )
+    LOW_BANDWIDTH = (
+        "low-bandwidth",
+        "All-reduce bandwidth is below its floor.",
+        "Check which transport NCCL uses, and the links of the slowest node.",
+    )
+    COLLECTIVE_MISMATCH = (
+        "collective-mismatch",
+        "Ranks called different collectives, or with different sizes.",
+        "Make every rank run the same collectives in the same order; TORCH_DISTRIBUTED_DEBUG=DETAIL finds the call.",
+    )
+    RANK_CRASHED = (
+        "rank-crashed",
+        "A rank died, and the others lost it.",
+        "Read that rank's own output, and dmesg on its host.",
+    )
+    RANK_STALLED = (
+        "rank-stalled",
+        "A rank stopped making progress while the others waited.",
+        "See where it is stuck with `py-spy dump --pid PID` on its host.",
+    )
+    CPU_OVERSUBSCRIBED = (
+        "cpu-oversubscribed",
+        "Ranks and their workers need more cores than the job has.",
+        "Lower num_workers, or ask for more CPUs per task.",
+    )
+    HOST_OOM = (
+        "host-oom",
+        "The host or the job's cgroup runs out of memory.",
+        "Lower num_workers or prefetch_factor, or ask for more memory.",
+    )
+    MEMLOCK_LIMIT = (
+        "memlock-limit",
+        "The locked-memory limit is too low for RDMA.",
+        "Set `ulimit -l unlimited` for the job (docker: --ulimit memlock=-1).",
+    )
+    FD_LIMIT = ("fd-limit", "The limit on open files or processes is too low.", "Raise `ulimit -n` for the job.")
+    DATALOADER_BROKEN = (
+        "dataloader-broken",
+        "The dataloader cannot be built, raises or hangs.",
+        "Run it with num_workers=0 to see the error in the main process.",
+    )
+    TIME_LIMIT = ("time-limit", "The job or the run reached its time limit.", "Ask for more time.")
+    LAUNCHER_HANGUP = (
+        "launcher-hangup",
+        "The launcher lost its terminal.",
+        "Start it under tmux, setsid or a scheduler; nohup is not enough for torchrun.",
+    )
+    INTERRUPTED = (
+        "interrupted",
+        "A signal from outside stopped the run.",
+        "Find out who sent the signal, then run again.",
+    )
+    UNKNOWN = (
+        "unknown",
+        "The evidence does not show the cause.",
+        "Run again with NCCL_DEBUG=WARN, and keep the output of every rank.",
+    )

@@ -1,0 +1,69 @@
+"""A task's place in its job, as its launcher tells it."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+from preflight.model.findings import Finding
+
+Launcher = Literal["local", "env", "slurm", "torchrun", "paddle", "mpi", "kubernetes"]
+
+
+@dataclass(frozen=True)
+class TcpAddress:
+    """Where a TCP store is. Task 0 hosts it, unless the launcher's agent already does."""
+
+    host: str
+    port: int | None = None
+    """None if nobody gave one: the tasks then agree on one of `derived_ports(run_id)`."""
+    agent: bool = False
+
+
+@dataclass(frozen=True)
+class FileAddress:
+    """The path of a `file://` rendezvous."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`rank` and `world` count tasks: the processes that the launcher started. None means that it did not say."""
+
+    launcher: Launcher
+    run_id: str
+    """The same on every task, safe as a file name, and with the restart count in it."""
+    rank: int = 0
+    world: int = 1
+    address: TcpAddress | FileAddress | None = None
+    """None for a lone task that was given no address: it uses a free port on loopback."""
+    local_rank: int | None = None
+    local_world: int | None = None
+    nodes: int | None = None
+    one_rank: bool = False
+    """The launcher starts a task per rank, so even a task that is alone on its node runs only one."""
+    device: int | None = None
+    """The visible GPU that the launcher chose for this task."""
+    gpus_on_node: int | None = None
+    """GPUs that the scheduler gave this step on this node, over all its tasks."""
+    cpus_on_node: int | None = None
+    """Cores that the scheduler gave this step on this node, over all its tasks."""
+    task_hosts: tuple[str, ...] = ()
+    """The host of each task, where that is certain: names the host of a task that never arrives."""
+    job: str | None = None
+    """The scheduler's job, whichever launcher is innermost. Two copies within one job are `launched-twice`."""
+    slurm: bool = False
+    """Inside a Slurm allocation, whichever launcher is innermost."""
+    kubernetes: bool = False
+    """Inside a pod, where names appear late and a task may be retried alone."""
+    shared_output: bool = False
+    """Every task's output lands in one stream, so only the leader should print."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The variables that all this was read from."""
+    findings: tuple[Finding, ...] = ()
+    """What the `launch` stage says of it. A failure here ends the task at once."""
+
+
+def derived_ports(name: str, count: int = 4) -> tuple[int, ...]:
+    """Ports that every task can work out for itself, below the ephemeral range and clear of torch's 29400 and 29500."""
+    return tuple(20000 + zlib.crc32(f"{index}/{name}".encode()) % 8000 for index in range(count))

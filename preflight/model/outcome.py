@@ -1,0 +1,47 @@
+"""How a piece of work in a worker process ended."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from preflight.model.text import signal_name
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a worker gave no value, and where it was."""
+
+    how: Literal["raised", "died", "timed-out", "cancelled"]
+    step: str
+    waiting: bool = False
+    """The step waits for other ranks, so being stuck in it is no evidence against this one."""
+    idle_s: float = 0
+    error: str = ""
+    """The exception as "Type: text", if it raised."""
+    exit_code: int | None = None
+    """If it died. Negative for a signal."""
+    stopped: bool = False
+    """The kernel showed the process as stopped."""
+    left_behind: int | None = None
+    """Its pid, if it could not be killed."""
+
+    def __str__(self) -> str:
+        if self.how == "raised":
+            return f"raised {self.error} during '{self.step}'"
+        if self.how == "died":
+            code = self.exit_code or 0
+            return f"{f'died of {signal_name(-code)}' if code < 0 else f'exited with code {code}'} during '{self.step}'"
+        state = "was stopped (SIGSTOP or a debugger)" if self.stopped else f"made no progress for {self.idle_s:.0f} s"
+        stuck = f", and process {self.left_behind} cannot be killed" if self.left_behind else ""
+        return f"{state} during '{self.step}'{stuck}"
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """Exactly one of `value` and `ending` is set, so work must not return None."""
+
+    value: T | None = None
+    ending: Ending | None = None
+    partial: tuple[Any, ...] = ()
+    """What the work passed to `progress.emit` on its way."""

@@ -1,0 +1,73 @@
+"""The two reports, `rank-N.json` and `summary.json`, and how findings become verdicts."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from preflight.model.figures import Figures
+from preflight.model.findings import Finding, Record
+from preflight.model.launch import Launcher
+
+SCHEMA_VERSION = 1
+
+Backend = Literal["nccl", "gloo"]
+Verdict = Literal["pass", "fail", "blocked"]
+
+
+class Run(Figures):
+    """What both reports hold."""
+
+    schema_version: int = SCHEMA_VERSION
+    run_id: str
+    instance: str | None = None
+    """Tells apart runs whose launcher gives them one id. None if this task never met the leader."""
+    launcher: Launcher
+    backend: Backend | None = None
+    """None if the run ended before a backend was chosen."""
+    world_size: int
+    store: str | None = None
+    versions: dict[str, str] = {}
+    """Of preflight, torch, cuda, nccl and driver, where known."""
+    strict: bool = False
+    started_at: float = 0
+    """Seconds since the epoch."""
+    duration_s: float = 0
+    findings: list[Finding]
+
+
+class RankReport(Run):
+    """One rank's own findings, and the job's failures."""
+
+    verdict: Verdict
+    rank: int
+    host: str
+
+
+class RankVerdict(Record):
+    """One line of the summary's roll. A rank that never appeared may have no known host."""
+
+    rank: int
+    host: str | None
+    verdict: Verdict | Literal["missing"]
+
+
+class Summary(Run):
+    """The whole job."""
+
+    verdict: Literal["pass", "fail"]
+    ranks: list[RankVerdict]
+
+
+class Blame:
+    """Who the failures among some findings fall on."""
+
+    def __init__(self, findings: Iterable[Finding], strict: bool) -> None:
+        failures = [finding for finding in findings if finding.fails(strict)]
+        self.failed = bool(failures)
+        self._everyone = any(not failure.ranks and not failure.hosts for failure in failures)
+        self._ranks = {rank for failure in failures for rank in failure.ranks}
+        self._hosts = {host for failure in failures if not failure.ranks for host in failure.hosts}
+
+    def verdict(self, rank: int, host: str | None) -> Verdict:
+        if self._everyone or rank in self._ranks or host in self._hosts:
+            return "fail"
+        return "blocked" if self.failed else "pass"

@@ -1,0 +1,31 @@
+"""How work in a worker tells the runner where it is. Outside a worker these calls do nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Mark:
+    step: str
+    waiting: bool = False
+    extra_s: float = 0
+
+
+@dataclass(frozen=True)
+class Partial:
+    value: object
+
+
+listeners: list[Callable[[Mark | Partial], None]] = []
+
+
+def mark(step: str, *, waiting: bool = False, extra_s: float = 0) -> None:
+    """Begin a step, which restarts the worker's timeout and adds `extra_s` to it. `waiting`: it needs other ranks."""
+    for listener in listeners:
+        listener(Mark(step, waiting, extra_s))
+
+
+def emit(value: object) -> None:
+    """Hand over a result now, so that it survives a later hang or crash."""
+    for listener in listeners:
+        listener(Partial(value))

@@ -1,0 +1,1 @@
+"""Reports as text, HTML, JUnit XML and Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""The processes of one task, and how tasks agree with each other."""

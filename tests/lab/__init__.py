@@ -1,0 +1,1 @@
+"""Real hosts, launchers and faults on one machine."""
