@@ -1,0 +1,144 @@
+"""Hosts in network namespaces, joined by a switch, and the faults that can strike them.
+
+Host i is `h<i>` at 10.72.0.(10+i) on eth0, with its own host name, /etc/hosts, resolver and /dev/shm.
+Nothing changes in the caller's namespaces, and labs are independent of each other.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+from tests.lab.job import PREFLIGHT, Process, clean_env, need
+
+MASTER_PORT = 29500
+_HOLDER = """hostname "$1"; mount --bind "$2/$1.hosts" /etc/hosts; mount --bind "$2/resolv" /etc/resolv.conf
+mount -t tmpfs -o size=512m tmpfs /dev/shm; echo ready; read -r _"""
+
+
+def _sh(*words, stdin=None):
+    done = subprocess.run([str(word) for word in words], input=stdin, text=True, capture_output=True, env=clean_env())
+    assert done.returncode == 0, f"{words}: {done.stderr}"
+    return done.stdout
+
+
+class Lab:
+    def __init__(self, size, mtu=1500):
+        need("ip", "tc", "nft", "nsenter", "unshare", root=True)
+        self.size, self._mtu = size, mtu
+        self._name = f"pf-{uuid.uuid4().hex[:8]}"
+        self._namespaces, self._holders = [], []
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="pf-lab-"))
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for namespace in self._namespaces:
+            for pid in _sh("ip", "netns", "pids", namespace).split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            _sh("ip", "netns", "del", namespace)
+        for holder in self._holders:
+            holder.communicate()
+        shutil.rmtree(self.folder)
+
+    def _build(self):
+        for part in ("sw", *range(self.size)):
+            _sh("ip", "netns", "add", f"{self._name}-{part}")
+            self._namespaces.append(f"{self._name}-{part}")
+        (self.folder / "resolv").write_text("nameserver 127.0.0.1\n")
+        self.sh("sw", f"ip link add br0 mtu {self._mtu} up type bridge")
+        for host in range(self.size):
+            peer = f"name eth0 mtu {self._mtu} netns {self._name}-{host}"
+            self.sh("sw", f"ip link add p{host} mtu {self._mtu} master br0 up type veth peer {peer}")
+            self.sh(host, f"ip addr add {self.address(host)}/24 dev eth0; ip link set eth0 up; ip link set lo up")
+            self.set_names(host)
+            command = ["ip", "netns", "exec", f"{self._name}-{host}", "unshare", "--uts", "--mount", "sh", "-ec"]
+            self._holders.append(
+                subprocess.Popen(
+                    [*command, _HOLDER, "holder", f"h{host}", self.folder],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env=clean_env(),
+                )
+            )
+            assert self._holders[-1].stdout.readline() == b"ready\n"
+
+    @staticmethod
+    def address(host):
+        return f"10.72.0.{10 + host}"
+
+    def sh(self, host, script):
+        """Run a shell script in the network of a host, or of the switch ("sw")."""
+        return _sh("ip", "netns", "exec", f"{self._name}-{host}", "sh", "-ec", script)
+
+    def command(self, host, *words, cwd=None):
+        """The argv that runs `words` on a host. The process keeps its pid."""
+        return ["nsenter", "-t", self._holders[host].pid, "-n", "-u", "-m", f"--wd={cwd or self.folder}", *words]
+
+    def start(self, host, words, env=None):
+        return Process(self.command(host, *words), env)
+
+    def start_task(self, host, *flags, command=PREFLIGHT, **env):
+        """Start one task of a plain RANK/WORLD_SIZE job that has a task on every host. None unsets a variable."""
+        env = {"RANK": host, "WORLD_SIZE": self.size, "MASTER_ADDR": "h0", "MASTER_PORT": MASTER_PORT} | env
+        return self.start(host, [*command, *flags], {name: value for name, value in env.items() if value is not None})
+
+    def set_names(self, host, **names):
+        """Rewrite a host's /etc/hosts: every lab host, changed by `names`. None removes a name."""
+        names = {"localhost": "127.0.0.1"} | {f"h{other}": self.address(other) for other in range(self.size)} | names
+        lines = [f"{address} {name}\n" for name, address in names.items() if address]
+        (self.folder / f"h{host}.hosts").write_text("".join(lines))
+
+    def mount_tmpfs(self, host, path, size="64m"):
+        _sh(*self.command(host, "mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path))
+
+    def drop(self, host, match):
+        """Drop the packets that arrive at a host and match an nftables expression."""
+        rules = f"add table inet f\nadd chain inet f in {{ type filter hook input priority 0; }}\nadd rule inet f in {match} drop\n"
+        _sh("ip", "netns", "exec", f"{self._name}-{host}", "nft", "-f", "-", stdin=rules)
+
+    def partition(self, one, other):
+        self.drop(one, f"ip saddr {self.address(other)}")
+        self.drop(other, f"ip saddr {self.address(one)}")
+
+    def refuse_new(self, source, target):
+        self.drop(target, f"ip saddr {self.address(source)} tcp flags & (syn|ack) == syn")
+
+    def black_hole(self, host, mtu):
+        """Shrink only the switch's port. Offloads must be off, or large frames bypass the limit."""
+        for each in range(self.size):
+            self.sh(each, "ip link set eth0 gso_max_segs 1")
+        self.sh("sw", f"ip link set p{host} mtu {mtu}")
+
+    def slow_host(self, host, rate):
+        shape = f"root tbf rate {rate} burst 128kb latency 50ms"
+        self.sh(host, f"tc qdisc add dev eth0 {shape}")
+        self.sh("sw", f"tc qdisc add dev p{host} {shape}")
+
+    def slow_link(self, one, other, rate):
+        for source, target in ((one, other), (other, one)):
+            self.sh(
+                source,
+                "tc qdisc add dev eth0 root handle 1: htb;"
+                f"tc class add dev eth0 parent 1: classid 1:1 htb rate {rate} burst 128kb quantum 60000;"
+                f"tc filter add dev eth0 parent 1: protocol ip u32 match ip dst {self.address(target)}/32 flowid 1:1",
+            )
+
+    def add_bridge(self, host, name="docker0", address="172.17.0.1/16"):
+        """A local bridge that leads nowhere, with a port so that it has carrier."""
+        self.sh(
+            host,
+            f"ip link add {name} up type bridge; ip link add v{name} master {name} up type veth peer name w{name};"
+            f"ip link set w{name} up; ip addr add {address} dev {name}",
+        )
