@@ -1,17 +1,18 @@
 """What a report comes to, in the words that every format shares."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from preflight.model.causes import Cause
 from preflight.model.findings import Finding, Status, merged
-from preflight.model.report import RankReport, RankVerdict, Summary
+from preflight.model.merge import Report
+from preflight.model.report import RankReport, RankVerdict, Summary, Verdict
 from preflight.model.text import clipped, counted, host_ranges, ranks_text
 
-Report = Summary | RankReport
-
 WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "pass", "skip")
+VERDICTS: tuple[Verdict | Literal["missing"], ...] = ("fail", "missing", "blocked", "pass")
 CPU_ONLY = "GPUs and NCCL were not tested"
 
 # Faults that another node would not have. A setting or a launch mistake follows the job wherever it runs.
@@ -64,8 +65,16 @@ def _claim_to_headline(finding: Finding) -> tuple[int, bool]:
     return WORST_FIRST.index(finding.status), not (finding.status == "pass" and finding.evidence.get("headline"))
 
 
+def by_check(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    """Each check's findings, the worst first."""
+    checks: dict[str, list[Finding]] = {}
+    for finding in findings:
+        checks.setdefault(finding.check, []).append(finding)
+    return {check: sorted(found, key=_claim_to_headline) for check, found in checks.items()}
+
+
 def problems(report: Report) -> list[Finding]:
-    """Failures, then warnings. One of each cause comes before the second of any, so that a short list shows them all."""
+    """Failures, then warnings. Each cause comes once before any comes twice, so that a short list shows them all."""
     seen: dict[tuple[Status, Cause | None], int] = {}
     places = []
     for finding in merged(finding for finding in report.findings if finding.status in ("fail", "warn")):
@@ -76,7 +85,7 @@ def problems(report: Report) -> list[Finding]:
 
 
 def tally(findings: Iterable[Finding], more: bool = False) -> str:
-    """ "2 failures and 1 warning"."""
+    """Such as "2 failures and 1 warning"."""
     statuses = [finding.status for finding in findings]
     counts = {"failure": statuses.count("fail"), "warning": statuses.count("warn")}
     return " and ".join(counted(count, f"more {noun}" if more else noun) for noun, count in counts.items() if count)
@@ -105,13 +114,20 @@ def job_facts(report: Report) -> list[str]:
     return [*facts, f"store {report.store}"] if report.store else facts
 
 
+def identity(report: Report) -> dict[str, str]:
+    """Which run this is, for machines. The names are fixed, since they become label names."""
+    versions = {name: report.versions.get(name, "") for name in ("preflight", "torch", "cuda", "nccl", "driver")}
+    facts = {"run_id": report.run_id, "launcher": report.launcher, "backend": report.backend or ""} | versions
+    return {name: value for name, value in facts.items() if value}
+
+
 def outcome(report: Report) -> str:
     """The job's result in one word. A blocked rank is part of a job that failed."""
     return "PASSED" if report.verdict == "pass" else "FAILED"
 
 
 def culprits(finding: Finding, limit: int = 50) -> str:
-    """ "hp-2 (ranks 4-7)", or nothing where nobody is blamed."""
+    """Such as "hp-2 (ranks 4-7)", or nothing where nobody is blamed."""
     hosts, ranks = hosts_within(finding.hosts, limit), ranks_within(finding.ranks, limit)
     return f"{hosts} ({ranks})" if hosts and ranks else hosts or ranks
 
@@ -152,6 +168,10 @@ def candidates(finding: Finding) -> list[str]:
     return [] if finding.ranks or finding.hosts else evidence_lines(finding, "candidates")
 
 
+def blamed_hosts(finding: Finding, host_of: Mapping[int, str | None]) -> list[str]:
+    return finding.hosts or sorted({host for rank in finding.ranks if (host := host_of.get(rank))})
+
+
 def exclude_option(report: Report) -> str | None:
     """The sbatch option that keeps the next job off the hosts that failed, if that would help."""
     in_slurm = report.launcher == "slurm" or any(finding.evidence.get("slurm") is True for finding in report.findings)
@@ -162,7 +182,7 @@ def exclude_option(report: Report) -> str | None:
     faulty: set[str] = set()
     for finding in report.findings:
         if finding.fails(report.strict) and finding.cause in _HOST_FAULTS:
-            faulty.update(finding.hosts or (host_of[rank] for rank in finding.ranks if rank in host_of))
+            faulty.update(blamed_hosts(finding, host_of))
     if not faulty or faulty >= {rank.host for rank in report.ranks}:
         return None
     return f"--exclude={shlex.quote(host_ranges(faulty))}"

@@ -1,6 +1,8 @@
 """Lines of styled text, and how they reach a terminal or a log file."""
 
+import os
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from preflight.model.text import printable
 
@@ -40,6 +42,10 @@ class Line:
 def one_line(text: str) -> str:
     """The text with every control code spelt out, line ends included."""
     return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def paint(lines: Iterable[Line], colour: bool) -> str:

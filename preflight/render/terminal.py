@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from preflight.model.findings import Finding
+from preflight.model.merge import Report
 from preflight.model.report import Summary
 from preflight.model.text import clipped
 from preflight.render import digest
-from preflight.render.digest import Report
 from preflight.render.lines import COLUMNS, Line, height, one_line, paint
 from preflight.render.tables import sweep_lines, topology_lines
 
