@@ -15,6 +15,7 @@ __all__ = ["Line", "brief", "finding_lines", "paint", "screen"]
 ROWS = 48
 _FEW_SIZES = 6
 _ROLL_LINES = 8
+_PARAGRAPH_ROWS = 5
 _BRIEF_FAILURES = 3
 
 
@@ -41,7 +42,9 @@ def brief(report: Report, limit: int | None = None) -> str:
         text = paint([*lines, *_the_rest(failures[shown:]), *_exclude_lines(report)], colour=False)
         if limit is None or len(text.encode()) <= limit:
             return text
-    return _cut(text, limit or 0)
+    # With room for little, the culprit and the fix are worth more than what was seen.
+    essentials = [line for finding in failures[:1] for line in (_title(finding), *_fix_lines(finding))]
+    return _cut(paint([_brief_verdict(report), *essentials], colour=False), limit or 0)
 
 
 def finding_lines(finding: Finding) -> list[Line]:
@@ -51,6 +54,8 @@ def finding_lines(finding: Finding) -> list[Line]:
 
 
 def _cut(text: str, limit: int) -> str:
+    if len(text.encode()) <= limit:
+        return text
     return text.encode()[: max(limit - 3, 0)].decode(errors="ignore") + "..."[:limit]
 
 
@@ -67,13 +72,20 @@ def _title(finding: Finding) -> Line:
     return Line(_label(finding.status), " ", (str(finding.cause or finding.check), "bold"), f" on {who}" if who else "")
 
 
-def _paragraph(text: str, most_lines: int, most_characters: int) -> list[str]:
-    lines = digest.split_lines(clipped(text, most_characters))
-    return [one_line(line) for line in (lines if len(lines) <= most_lines else [*lines[: most_lines - 1], "..."])]
+def _paragraph(text: str) -> list[str]:
+    """The text's lines, cut where they would take more than _PARAGRAPH_ROWS rows."""
+    lines: list[str] = []
+    rows = _PARAGRAPH_ROWS
+    for line in digest.split_lines(text):
+        if rows <= 0:
+            return [*lines[:-1], lines[-1][: COLUMNS - 12] + " ..."]
+        lines.append(_fitted(line, rows * COLUMNS - 7))
+        rows -= (len(lines[-1]) + 6) // COLUMNS + 1
+    return lines
 
 
 def _message_lines(finding: Finding) -> list[Line]:
-    lines = [Line("  ", line) for line in _paragraph(finding.message, 5, 5 * COLUMNS)]
+    lines = [Line("  ", line) for line in _paragraph(finding.message)]
     if candidates := digest.candidates(finding):
         lines.append(Line("  Candidates: ", _fitted("; ".join(candidates), 2 * COLUMNS - 14)))
     return lines
@@ -82,7 +94,7 @@ def _message_lines(finding: Finding) -> list[Line]:
 def _fix_lines(finding: Finding) -> list[Line]:
     if not finding.fix:
         return []
-    first, *others = _paragraph(finding.fix, 6, 6 * COLUMNS)
+    first, *others = _paragraph(finding.fix)
     return [Line("  Fix: ", (first, "fix")), *(Line("       ", (line, "fix")) for line in others)]
 
 

@@ -5,7 +5,7 @@ from preflight.model.figures import Budget, PathRate, SweepRow, Topology
 from preflight.model.findings import STAGE_NAMES, Finding
 from preflight.model.report import Blame, RankReport, RankVerdict, Summary
 
-HOSTILE = "<script>alert(\"x\")</script>&amp;' \\ ]]> {{7*7}} \x1b[2J\x00\r\nFORGED \u202e é"
+HOSTILE = '<script>alert("x")</script>&amp;\' \\ ]]> {{7*7}} \x1b[2J\x00\r\nFORGED \u202e é'
 
 
 def passed(check, message="fine", **evidence):
@@ -118,5 +118,18 @@ def hostile_summary():
 
 def rank_reports(job):
     """The rank files of the job that this summary describes."""
-    shared = job.model_dump(exclude={"ranks", "verdict", "paths"})
-    return [RankReport(**shared, **rank.model_dump(), paths=[] if rank.rank else job.paths) for rank in job.ranks]
+    shared = job.model_dump(exclude={"ranks", "verdict", "paths", "topologies", "budgets"})
+
+    def own(figures, host):
+        return [figure.model_copy(update={"hosts": [host]}) for figure in figures if host in figure.hosts]
+
+    return [
+        RankReport(
+            **shared,
+            **rank.model_dump(),
+            paths=[] if rank.rank else job.paths,
+            topologies=own(job.topologies, rank.host),
+            budgets=own(job.budgets, rank.host),
+        )
+        for rank in job.ranks
+    ]

@@ -18,8 +18,8 @@ class Curve:
         self.floors = [row for row in self.rows if row.floor_GBps is not None]
         self._low, self._high = (math.log2(max(row.bytes, 1)) for row in (self.rows[0], self.rows[-1]))
         highest = max(max(row.busbw_GBps, row.algbw_GBps, row.floor_GBps or 0, 1e-6) for row in self.rows)
-        decade = 10.0 ** math.floor(math.log10(highest / 5))
-        self._step = next(step * decade for step in (1, 2, 5, 10, 20) if step * decade * 5 >= highest)
+        decade = 10.0 ** math.floor(math.log10(highest / 6))
+        self._step = next(step * decade for step in (1, 2, 5, 10, 20) if step * decade * 6 >= highest)
         self._steps = math.ceil(highest / self._step)
 
     def x(self, size: int) -> float:

@@ -1,7 +1,6 @@
 """The host-pair heat map: a matrix for a few hosts, and each host's own paths for many."""
 
 import re
-import statistics
 from collections.abc import Sequence
 
 from preflight.model.figures import PathRate
@@ -15,8 +14,9 @@ class Heat:
 
     def __init__(self, paths: Sequence[PathRate]) -> None:
         self.paths = {(path.source, path.target): path for path in paths}
-        rates = [path.gbit_per_s for path in paths if path.gbit_per_s is not None]
-        self.median = statistics.median(rates) if rates else None
+        rates = sorted(path.gbit_per_s for path in paths if path.gbit_per_s is not None)
+        # The upper quartile, not the median: one slow host of three is on two thirds of the paths.
+        self.good = rates[len(rates) * 3 // 4] if rates else None
         self.fastest = max(rates, default=0.0)
         self.failures = [path for path in paths if path.failure is not None]
         self._touching: dict[str, list[PathRate]] = {}
@@ -30,9 +30,9 @@ class Heat:
         """The path's CSS class."""
         if path.failure is not None:
             return "fail"
-        if path.gbit_per_s is None or self.median is None:
+        if path.gbit_per_s is None or self.good is None:
             return "skip"
-        if path.gbit_per_s < self.median / 2 or self.fastest <= 0:
+        if path.gbit_per_s < self.good / 2 or self.fastest <= 0:
             return "slow"
         return f"h{min(int(path.gbit_per_s / self.fastest * _SHADES), _SHADES - 1)}"
 
