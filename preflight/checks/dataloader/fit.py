@@ -1,0 +1,113 @@
+"""Weighs what the ranks of a pool need against what it has, and finds the largest settings that fit."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from preflight.checks.dataloader.needs import need
+from preflight.checks.dataloader.pools import Pool
+from preflight.model.resources import Batch, Limit, Plan, Room
+
+CORES_TO_FAIL = 2
+"""Times the cores. Below that, workers merely take turns."""
+COMFORT = 0.9
+"""Of any other resource. The rest is for what is not counted, such as the model's own host memory."""
+MOST_WORKERS = 4096
+
+
+@dataclass(frozen=True)
+class Load:
+    """A limit, and the number of ranks with each plan that draw on it."""
+
+    limit: Limit
+    plans: tuple[tuple[Plan, Room, int], ...]
+
+    @classmethod
+    def of(cls, pool: Pool) -> "Load":
+        ranks: Counter[tuple[Plan, Room]] = Counter()
+        for seat, claim in pool.members:
+            ranks[claim.plan, replace(claim.room, cpus="", limits=())] += len(seat.places)
+        return cls(pool.limit, tuple((plan, room, count) for (plan, room), count in ranks.items()))
+
+    def changed(self, **settings: Any) -> "Load":
+        return Load(self.limit, tuple((replace(plan, **settings), room, count) for plan, room, count in self.plans))
+
+    def _total(self, of_rank: Callable[[Plan, Room], float]) -> float:
+        if self.limit.key is None:
+            return max(of_rank(plan, room) for plan, room, _ in self.plans)
+        return sum(of_rank(plan, room) * count for plan, room, count in self.plans)
+
+    @cached_property
+    def needed(self) -> float:
+        return self._total(lambda plan, room: sum(term.amount for term in need(self.limit.resource, plan, room)))
+
+    @cached_property
+    def surely_needed(self) -> float:
+        return self._total(lambda *rank: sum(term.amount for term in need(self.limit.resource, *rank) if term.sure))
+
+    @property
+    def pressure(self) -> float:
+        return self.needed / max(self.limit.free, 1e-3)
+
+    @property
+    def fails(self) -> bool:
+        if self.limit.resource == "cores":
+            return self.surely_needed >= CORES_TO_FAIL * self.limit.free
+        return self.surely_needed > self.limit.free
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.limit.free * (1 if self.limit.resource == "cores" else COMFORT)
+
+    @property
+    def allows(self) -> bool:
+        """Whether to recommend these settings. Threads that may never run are no reason to give up workers."""
+        if self.limit.resource == "cores":
+            return self.surely_needed <= self.limit.free
+        if self.limit.resource != "shm":
+            return self.fits
+        # For a moment a rank can hold both its last batch and its next, while a worker already makes another.
+        moment = self._total(lambda plan, _: plan.batch.tensor_bytes if plan.batch and plan.workers else 0)
+        return not moment or (self.fits and self.needed + moment <= self.limit.free)
+
+
+def _largest(most: int, works: Callable[[int], bool]) -> int:
+    """The largest of 1 to `most` that works, or 0."""
+    return bisect_left(range(1, most + 1), True, key=lambda number: not works(number))
+
+
+def _allowed(loads: Iterable[Load], **settings: Any) -> bool:
+    return all(load.changed(**settings).allows for load in loads)
+
+
+def most_workers(load: Load, most: int = MOST_WORKERS, **settings: Any) -> int:
+    return _largest(most, lambda workers: load.changed(workers=workers, **settings).allows)
+
+
+def scarcest(loads: Sequence[Load], most: int = MOST_WORKERS, **settings: Any) -> tuple[int, Load]:
+    """The most workers per rank that every load allows, and the load that allows no more."""
+    binding = loads[0]
+    for load in loads:
+        if most and not load.changed(workers=most, **settings).allows:
+            most, binding = most_workers(load, most, **settings), load
+    return most, binding
+
+
+def largest_settings(loads: Sequence[Load], workers: int, prefetch: int) -> tuple[int, int]:
+    """The workers and prefetch factor, at most those planned, that fit everywhere. Prefetch gives way first."""
+    for least_prefetch in (min(prefetch, 2), 1):
+        if fitting := scarcest(loads, workers, prefetch=least_prefetch)[0]:
+            return fitting, _largest(prefetch, lambda factor: _allowed(loads, workers=fitting, prefetch=factor))  # noqa: B023
+    return 0, 0
+
+
+def largest_batch(loads: Sequence[Load]) -> tuple[int, Load]:
+    """The largest batch that every load allows, to the KiB, and the load that allows no more."""
+    most, binding = 2**34, loads[0]
+    for load in loads:
+        if most and not _allowed([load], batch=Batch(most * 1024)):
+            most, binding = _largest(most, lambda size: _allowed([load], batch=Batch(size * 1024))), load  # noqa: B023
+    return most * 1024, binding
