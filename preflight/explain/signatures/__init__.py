@@ -1,0 +1,141 @@
+"""What each known message means. The messages themselves are in the TOML files beside this one."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache
+from importlib import resources
+from typing import Any, Literal
+
+from preflight.explain.phrases import Index, Phrase, skeleton, wordings
+from preflight.model.causes import Cause
+
+_FILES = ("resources", "gpu", "software", "network", "launch", "collectives", "endings", "background")
+"""Within a role, an earlier signature is the more specific one."""
+
+_LONGEST_LINE = 4096
+
+
+class Role(Enum):
+    """What a message is evidence of. A line takes the first role that fits, and any of the last three as well."""
+
+    FAULT = auto()
+    """The process saw the cause itself."""
+    CRASH = auto()
+    """The process broke, for a reason of its own."""
+    STOPPED = auto()
+    """Something outside ended the job."""
+    SYMPTOM = auto()
+    """Points to a cause, but a peer's death would look the same."""
+    WAITED = auto()
+    LOST = auto()
+    WARNING = auto()
+    """Worth saying, but no failure."""
+    EXIT = auto()
+    """A report of how a process ended. The signature that lists its signal says what that means."""
+    TEARDOWN = auto()
+    HARMLESS = auto()
+    VAGUE = auto()
+    """A failure that does not show its cause."""
+    EXCEPTION = auto()
+    CLUE = auto()
+    """Nothing by itself, but it decides the signatures that it `explains`."""
+    PROGRESS = auto()
+    """The job got further, so `survivable` messages before it were survived."""
+    FACT = auto()
+
+
+ASIDES = (Role.CLUE, Role.PROGRESS, Role.FACT)
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """One kind of message. docs/explain.md describes the fields."""
+
+    id: str
+    role: Role
+    means: str = ""
+    cause: Cause = Cause.UNKNOWN
+    also: tuple[Cause, ...] = ()
+    likely: bool = False
+    blames: Literal["process", "host", "nobody"] = "process"
+    survivable: bool = False
+    fix: str = ""
+    explains: tuple[str, ...] = ()
+    signals: tuple[str, ...] = ()
+    says: tuple[Phrase, ...] = field(default=(), repr=False)
+    unless: tuple[Phrase, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Match:
+    signature: Signature
+    fields: dict[str, str]
+    start: int
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A cause, the line that shows it, and what to do."""
+
+    cause: Cause
+    line: str
+    fix: str
+
+
+@cache
+def catalogue() -> dict[str, Signature]:
+    """Every signature by id, in order of precedence."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    texts = (resources.files(__name__).joinpath(f"{name}.toml").read_text("utf-8") for name in _FILES)
+    signatures = [_signature(name, table) for name, table in tomllib.loads("\n".join(texts)).items()]
+    return {signature.id: signature for signature in sorted(signatures, key=lambda each: each.role.value)}
+
+
+def _signature(name: str, table: dict[str, Any]) -> Signature:
+    typed: dict[str, Any] = {
+        "role": Role[table["role"].upper()],
+        "cause": Cause(table.get("cause", "unknown")),
+        "also": tuple(map(Cause, table.get("also", ()))),
+        **{key: tuple(table.get(key, ())) for key in ("explains", "signals")},
+        **{key: tuple(each for text in table.get(key, ()) for each in wordings(text)) for key in ("says", "unless")},
+    }
+    return Signature(name, **table | typed)
+
+
+@cache
+def index() -> Index[Signature]:
+    return Index((phrase, signature) for signature in catalogue().values() for phrase in signature.says)
+
+
+def matches(message: str) -> Iterator[Match]:
+    """Every signature that fits one message, once, in order of precedence."""
+    last = None
+    for phrase, signature in index().candidates(skeleton(message.encode(errors="replace"))):
+        if signature is last or not (found := phrase.pattern.search(message)):
+            continue
+        last = signature
+        # NCCL reports at INFO level the failures that it works round.
+        worked_round = signature.role is Role.FAULT and "NCCL INFO" in message[: found.end()]
+        if not worked_round and not any(veto.pattern.search(message) for veto in signature.unless):
+            yield Match(signature, found.groupdict(), found.start())
+
+
+def recognise(text: str) -> Recognised | None:
+    """The most specific first-hand cause in a short piece of output; None if it has only knock-ons, or nothing."""
+    found = [
+        (match.signature, line.strip())
+        for line in text.splitlines()
+        if (match := next(matches(line.strip()[:_LONGEST_LINE]), None))
+        and match.signature.role in (Role.FAULT, Role.SYMPTOM)
+        and match.signature.cause is not Cause.RANK_MISSING
+    ]
+    if not found:
+        return None
+    signature, line = min(found, key=lambda each: (each[0].role.value, each[0].likely))
+    return Recognised(signature.cause, line, signature.fix or signature.cause.remedy)
