@@ -1,0 +1,186 @@
+"""Are the GPUs that should be here present, and does each rank have its own?"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from preflight.model.causes import Cause
+from preflight.model.findings import Check, Finding, merged
+from preflight.model.gpu import Expectation, Gpu, Inventory, NvmlCode, Survey
+from preflight.model.job import Place, Seat, blaming
+from preflight.model.text import counted, ranks_text
+
+PRESENT = Check("gpu.present", "Can a machine that should have GPUs use them?")
+COUNT = Check("gpu.count", "Does each node have as many GPUs as were allocated or expected?")
+ORDINAL = Check("gpu.ordinal", "Does each rank's device exist?")
+DISTINCT = Check("gpu.distinct", "Does each rank have a GPU to itself?")
+FABRIC = Check("gpu.fabric", "Is the NVSwitch fabric ready?")
+
+_SYSTEM_NOT_READY = 802
+_HIDES_ALL = ("", "-1", "NoDevFiles")
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A rank's hold on a GPU."""
+
+    rank: int
+    identity: str
+    """What this NCCL tells GPUs apart by."""
+    label: str
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The GPUs of one task."""
+
+    visible: tuple[str, ...] = ()
+    """UUIDs. Empty if the task can use none, which it has reported itself."""
+    claims: tuple[Claim, ...] = ()
+    allocated: int | None = None
+    asked: int | None = None
+    tasks_on_node: int = 1
+    host_id: str | None = None
+    """NCCL_HOSTID."""
+    may_share: bool = False
+    """NCCL_MULTI_RANK_GPU_ENABLE."""
+
+
+def reason_to_expect(expectation: Expectation, inventory: Inventory) -> str | None:
+    """What shows that this task should have GPUs, if anything does."""
+    working = [gpu for gpu in inventory.gpus if not gpu.lost]
+    reasons = (
+        (expectation.asked, f"--expect-gpus is {expectation.asked}"),
+        (expectation.allocated, f"the job was given {counted(expectation.allocated or 0, 'GPU')} here"),
+        (inventory.gpus, f"the driver lists {counted(len(working), 'working GPU')}"),
+        (expectation.pci, f"the PCI bus has {counted(len(expectation.pci), 'NVIDIA GPU')}"),
+        ((expectation.visible or "") not in _HIDES_ALL, f"CUDA_VISIBLE_DEVICES is {expectation.visible!r}"),
+        (expectation.nccl_asked, "--backend is nccl"),
+        (inventory.error and inventory.error.code == NvmlCode.VERSION_MISMATCH, "an NVIDIA driver is loaded"),
+    )
+    return next((reason for holds, reason in reasons if holds), None)
+
+
+def unusable(survey: Survey) -> Finding:
+    """Why a task that should have GPUs has none."""
+    nvml, cuda, visible = survey.inventory.error, survey.cuda.error, survey.expectation.visible
+    if cuda and cuda.code == _SYSTEM_NOT_READY:
+        return fabric_not_ready(f"CUDA cannot start until the fabric manager has set up the NVSwitches: {cuda.text}.")
+    fix = "Check that nvidia-smi works in this job, and that the job asks for GPUs (--gpus-per-node, docker --gpus)."
+    if visible is not None and survey.inventory.gpus and not selected(survey.inventory, visible)[0]:
+        why, fix = f"CUDA_VISIBLE_DEVICES={visible!r} selects none", "unset CUDA_VISIBLE_DEVICES"
+    elif cuda or nvml:
+        why = "; ".join(error.text for error in (nvml, cuda) if error)
+    else:
+        why = "the driver shows this process none"
+    expected = reason_to_expect(survey.expectation, survey.inventory) or "GPUs were expected"
+    return PRESENT.failed(
+        Cause.GPU_MISSING,
+        f"No GPU can be used, although {expected}: {why}.",
+        fix=f"{fix}  # For a job on CPUs, pass --backend gloo.",
+    )
+
+
+def fabric_not_ready(message: str) -> Finding:
+    return FABRIC.failed(
+        Cause.FABRIC_MANAGER,
+        message,
+        fix="sudo systemctl restart nvidia-fabricmanager  # its version must equal the driver's",
+    )
+
+
+def selected(inventory: Inventory, visible: str | None) -> tuple[list[Gpu], str | None]:
+    """The GPUs that a CUDA_VISIBLE_DEVICES names, and the entry that names none, at which CUDA stops reading.
+
+    Numbers are taken as NVML's, as Slurm gives them. Where CUDA is running, it is asked instead.
+    """
+    if visible is None:
+        return list(inventory.gpus), None
+    chosen: dict[int, Gpu] = {}
+    for entry in [] if visible in _HIDES_ALL else visible.strip(", ").split(","):
+        named = [gpu for gpu in inventory.gpus if _names(entry.strip(), gpu)]
+        if len(named) != 1:
+            return list(chosen.values()), None if entry.strip() == "-1" else entry
+        chosen[named[0].index] = named[0]
+    return list(chosen.values()), None
+
+
+def _names(entry: str, gpu: Gpu) -> bool:
+    if re.fullmatch(r"[0-9]{1,9}", entry):
+        return int(entry) == gpu.index
+    prefix = entry.removeprefix("MIG-").partition("/")[0] if entry.startswith("MIG-GPU-") else entry
+    return len(prefix) > len("GPU-") and any(uuid.startswith(prefix) for uuid in (gpu.uuid, *(gpu.mig or ())))
+
+
+def unknown_entry(entry: str, inventory: Inventory) -> Finding:
+    return PRESENT.failed(
+        Cause.GPU_MISSING,
+        f"CUDA_VISIBLE_DEVICES names {entry!r}, which is not among the {counted(len(inventory.gpus), 'GPU')} "
+        "that the driver lists.",
+    )
+
+
+def models(names: Iterable[str]) -> Finding:
+    text = ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
+    return PRESENT.passed(text, headline=True) if text else PRESENT.skipped("no GPU is selected")
+
+
+def ordinal(place: Place, visible: int) -> Finding:
+    if place.device is not None and 0 <= place.device < visible:
+        return ORDINAL.passed("each rank's device exists")
+    return ORDINAL.failed(
+        Cause.GPU_ORDINAL,
+        f"Rank {place.rank} would use cuda:{place.device}, but its task sees {counted(visible, 'GPU')}.",
+        fix=f"Start at most {counted(visible, 'rank')} on this node, or give the job more GPUs.",
+        ranks=[place.rank],
+    )
+
+
+def count(found: int, expectation: Expectation, seats: Sequence[Seat] = ()) -> Finding:
+    needed = max(expectation.asked or 0, expectation.allocated or 0)
+    if not needed:
+        return COUNT.skipped("neither the launcher nor --expect-gpus gives a number")
+    if found >= needed:
+        return COUNT.passed(f"at least {counted(needed, 'GPU')} on each node")
+    source = "--expect-gpus asks for" if needed == expectation.asked else "the job was given"
+    message = f"This node shows {counted(found, 'GPU')}, and {source} {needed}."
+    return COUNT.failed(Cause.GPU_MISSING, message, **blaming(seats))
+
+
+def holdings(posts: list[tuple[Seat, Holding]]) -> list[Finding]:
+    """Tasks may each see a part of their node, so GPUs are counted and compared across them."""
+    nodes: dict[int, list[tuple[Seat, Holding]]] = {}
+    holders: dict[tuple[str, str], list[tuple[Seat, Holding, Claim]]] = {}
+    for seat, holding in posts:
+        nodes.setdefault(seat.node, []).append((seat, holding))
+        for claim in holding.claims:
+            holders.setdefault((seat.machine, claim.identity), []).append((seat, holding, claim))
+    if not holders:
+        return []
+    shared = [_shared(sharers) for sharers in holders.values() if len(sharers) > 1]
+    return merged([*map(_node_count, nodes.values()), *(shared or [DISTINCT.passed("each rank has a GPU to itself")])])
+
+
+def _node_count(posts: list[tuple[Seat, Holding]]) -> Finding:
+    seats = [seat for seat, _ in posts]
+    first = posts[0][1]
+    if len(seats) < first.tasks_on_node or not all(holding.visible for _, holding in posts):
+        return COUNT.skipped("not every task of the node could list its GPUs")
+    found = len({uuid for _, holding in posts for uuid in holding.visible})
+    return count(found, Expectation(allocated=first.allocated, asked=first.asked), seats)
+
+
+def _shared(sharers: list[tuple[Seat, Holding, Claim]]) -> Finding:
+    """NCCL refuses two ranks on one GPU only if it takes them to be on one host."""
+    hosts = [seat.host if holding.host_id is None else holding.host_id for seat, holding, _ in sharers]
+    refused = len(set(hosts)) < len(hosts) and not all(holding.may_share for _, holding, _ in sharers)
+    ranks = [claim.rank for _, _, claim in sharers]
+    return (DISTINCT.failed if refused else DISTINCT.warned)(
+        Cause.DUPLICATE_GPU,
+        f"{sharers[0][2].label} is used by {ranks_text(ranks)}, "
+        + ("which NCCL refuses." if refused else "which must take turns on it."),
+        fix="Start one rank per GPU, and let each task see all the node's GPUs or a different one.",
+        ranks=ranks,
+        hosts=[seat.host for seat, _, _ in sharers],
+    )

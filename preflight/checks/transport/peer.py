@@ -1,0 +1,119 @@
+"""Do direct copies between GPUs work, and does the PCI tree let them go directly?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median_high
+
+from preflight.checks.gpu.work import ending_text
+from preflight.checks.transport.settings import uses_p2p
+from preflight.model.causes import Cause
+from preflight.model.findings import Check, Finding
+from preflight.model.outcome import Outcome
+from preflight.model.text import counted
+from preflight.model.transport import PciPath, PeerCopy, Platform, Wiring
+
+COPY = Check("transport.p2p", "Do copies between local GPUs arrive intact, and at the speed of their link?")
+ACS = Check("transport.acs", "Do the PCI switches pass peer traffic on, without a detour through the CPU?")
+IOMMU = Check("transport.iommu", "Is the IOMMU off, or passing the GPUs' traffic through?")
+
+_SLOW = 0.5
+
+
+@dataclass(frozen=True)
+class End:
+    """A GPU at one end of a copy."""
+
+    label: str
+    wiring: Wiring
+
+
+def copies(outcome: Outcome[bool], ends: Mapping[int, End], level: str) -> list[Finding]:
+    """`ends` is by CUDA's ordinal."""
+    done = [item for item in outcome.partial if isinstance(item, PeerCopy)]
+    faults = [((copy.source, copy.target), "arrived corrupted") for copy in done if not copy.intact]
+    if ending := outcome.ending:
+        begun = outcome.partial[-1] if outcome.partial else None
+        # A process may map only eight peers over PCIe, and a rank never needs as many.
+        if not isinstance(begun, tuple) or any(text in ending.error for text in ("peer mapping", "out of memory")):
+            return [*_broken(faults, ends, level), COPY.skipped(f"the copying {ending_text(ending)}")]
+        faults.append((begun, f"{ending_text(ending)}, and later pairs were not tried"))
+    if faults:
+        return _broken(faults, ends, level)
+    if not done:
+        return [COPY.skipped("no two of these GPUs claim peer access")]
+    low, high = min(copy.GBps for copy in done), max(copy.GBps for copy in done)
+    rates = {f"{ends[copy.source].label} to {ends[copy.target].label}": round(copy.GBps, 1) for copy in done}
+    return _slow(done, ends) or [COPY.passed(f"peer copies are intact, at {low:.0f} to {high:.0f} GB/s", GBps=rates)]
+
+
+def _broken(faults: Sequence[tuple[tuple[int, int], str]], ends: Mapping[int, End], level: str) -> list[Finding]:
+    """One finding, since one bad setting breaks every pair. It fails if NCCL would use such a path."""
+    if not faults:
+        return []
+    used = [((a, b), what) for (a, b), what in faults if uses_p2p(ends[a].wiring, ends[b].wiring, level) is not False]
+    (source, target), what = (used or faults)[0]
+    link = ends[source].wiring.link_to(ends[target].wiring)
+    more = f" So did {counted(len(faults) - 1, 'other')}." if len(faults) > 1 else ""
+    return [
+        (COPY.failed if used else COPY.warned)(
+            Cause.P2P_BROKEN,
+            f"A copy from {ends[source].label} to {ends[target].label} over {link} {what}.{more}"
+            + ("" if used else " NCCL does not use P2P at that distance, but tensor.to() does."),
+            fix="Exclude the node, and have its NVLinks checked." if link.startswith("NV") else None,
+            pairs=[[ends[each].label for each in pair] for pair, _ in faults],
+        )
+    ]
+
+
+def _slow(done: Sequence[PeerCopy], ends: Mapping[int, End]) -> list[Finding]:
+    """Copies over one kind of link should be alike."""
+
+    def link(copy: PeerCopy) -> str:
+        return ends[copy.source].wiring.link_to(ends[copy.target].wiring)
+
+    def usual(copy: PeerCopy) -> float:
+        return median_high(other.GBps for other in done if link(other) == link(copy))
+
+    worst = min(done, key=lambda copy: copy.GBps / usual(copy))
+    if worst.GBps >= _SLOW * usual(worst):
+        return []
+    return [
+        COPY.warned(
+            Cause.SLOW_TRANSPORT,
+            f"A copy from {ends[worst.source].label} to {ends[worst.target].label} runs at {worst.GBps:.1f} GB/s, "
+            f"and others over {link(worst)} at {usual(worst):.1f}.",
+            fix="Have the links of those GPUs checked: nvidia-smi nvlink -e; lspci -vv.",
+        )
+    ]
+
+
+def pci_tree(paths: Sequence[PciPath], platform: Platform, peer_traffic: bool) -> list[Finding]:
+    """`peer_traffic`: these GPUs talk over PCIe to each other or to an RDMA card."""
+    if platform.virtual or not peer_traffic:
+        reason = "a virtual machine needs it" if platform.virtual else "no peer traffic crosses PCIe"
+        return [ACS.skipped(reason), IOMMU.skipped(reason)]
+    return [_acs(paths), _iommu(paths)]
+
+
+def _acs(paths: Sequence[PciPath]) -> Finding:
+    if ports := sorted({port for path in paths for port in path.redirecting or ()}):
+        return ACS.warned(
+            Cause.SLOW_TRANSPORT,
+            f"ACS on the PCI switch at {', '.join(ports)} sends peer traffic through the CPU, which slows or hangs it.",
+            fix=f"for port in {' '.join(ports)}; do sudo setpci -s $port ECAP_ACS+0x6.w=0000; done",
+        )
+    if not paths or any(path.redirecting is None for path in paths):
+        return ACS.skipped("only root can read the ACS settings")
+    return ACS.passed("ACS redirects no peer traffic")
+
+
+def _iommu(paths: Sequence[PciPath]) -> Finding:
+    if translated := [path.bus_id for path in paths if (path.iommu or "").startswith("DMA")]:
+        return IOMMU.warned(
+            Cause.P2P_BROKEN,
+            f"The IOMMU translates the addresses of the GPU at {', '.join(translated)}, which can break P2P.",
+            fix="Add iommu=pt to the kernel's command line, and reboot.",
+        )
+    if not paths or any(path.iommu is None for path in paths):
+        return IOMMU.skipped("the IOMMU's mode cannot be read")
+    return IOMMU.passed("the IOMMU is off or passes traffic through")

@@ -1,0 +1,71 @@
+"""NCCL's settings that choose a transport, read as NCCL reads them."""
+
+import re
+from collections.abc import Mapping
+
+from preflight.model.causes import Cause
+from preflight.model.findings import Check, Finding
+from preflight.model.transport import Platform, Wiring
+
+SETTINGS = Check("transport.settings", "Do NCCL's settings leave P2P and shared memory on?")
+
+_LEVELS = ("LOC", "NVL", "NVB", "PIX", "PXB", "PHB", "SYS")
+_NUMBERED_LEVELS = ("LOC", "PIX", "PXB", "PHB", "SYS")
+
+
+def number(settings: Mapping[str, str], name: str) -> int | None:
+    """As strtoll reads it, so "true" is 0. None if it is not set."""
+    if not (text := settings.get(name)):
+        return None
+    digits = re.match(r"\s*[-+]?[0-9]{1,18}", text)
+    return int(digits[0]) if digits else 0
+
+
+def p2p_off(settings: Mapping[str, str]) -> str | None:
+    """The name of the setting that turns P2P off, if one does."""
+    if number(settings, "NCCL_P2P_DISABLE") == 1:
+        return "NCCL_P2P_DISABLE"
+    return "NCCL_P2P_LEVEL" if _chosen_level(settings) == "LOC" else None
+
+
+def shm_off(settings: Mapping[str, str]) -> bool:
+    return number(settings, "NCCL_SHM_DISABLE") == 1
+
+
+def p2p_level(settings: Mapping[str, str], nccl: tuple[int, ...], platform: Platform, gpus: int) -> str:
+    """The greatest distance over which NCCL uses P2P."""
+    default = "SYS" if platform.amd and (nccl < (2, 23) or gpus <= 2) else "PXB"
+    return "LOC" if p2p_off(settings) else _chosen_level(settings) or default
+
+
+def uses_p2p(one: Wiring, other: Wiring, level: str) -> bool | None:
+    """None if the path between them is hidden."""
+    route = one.route_to(other)
+    if level == "LOC" or route.peer_access is False:
+        return False
+    if one.nvlinks_to(other):
+        return True
+    if route.distance is None:
+        return None
+    return _LEVELS.index("PHB" if route.distance == "NODE" else route.distance) <= _LEVELS.index(level)
+
+
+def switched_off(settings: Mapping[str, str]) -> Finding:
+    names = [name for name in (p2p_off(settings), "NCCL_SHM_DISABLE" if shm_off(settings) else None) if name]
+    if not names:
+        return SETTINGS.passed("no setting turns P2P or SHM off")
+    if not shm_off(settings):
+        effect = "turns P2P off, so the GPUs of a node talk through host memory"
+    elif p2p_off(settings):
+        effect = "turn P2P and SHM off, so the GPUs of a node talk over the network"
+    else:
+        effect = "turns SHM off, so GPUs without P2P talk over the network"
+    spelt = " and ".join(f"{name}={settings[name]}" for name in names)
+    return SETTINGS.warned(Cause.SLOW_TRANSPORT, f"{spelt} {effect}.", fix=f"unset {' '.join(names)}")
+
+
+def _chosen_level(settings: Mapping[str, str]) -> str | None:
+    text = settings.get("NCCL_P2P_LEVEL", "")
+    if re.match(r"[0-9]", text):
+        return _NUMBERED_LEVELS[min(number(settings, "NCCL_P2P_LEVEL") or 0, len(_NUMBERED_LEVELS) - 1)]
+    return text if text in _LEVELS else None

@@ -1,0 +1,127 @@
+"""The paths that data can take between GPUs, and the ones that NCCL took."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from preflight.model.gpu import SWITCH, Capability, Gpu, Inventory, Pcie, Route
+
+Kind = Literal["P2P", "SHM", "NET"]
+
+CONNECTION_BYTES = 9_633_792
+"""The buffers of one NCCL connection, which is one direction of one channel."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An InfiniBand or RoCE port."""
+
+    device: str
+    number: int
+    state: str
+    """ACTIVE, INIT, DOWN..."""
+    gbit_per_s: float
+    roce: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+
+@dataclass(frozen=True)
+class Rdma:
+    ports: tuple[Port, ...] = ()
+    lacks: str | None = None
+    """What this process would need in order to use them."""
+    trouble: str | None = None
+    """How the reading ended, if it hung or crashed."""
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    """/dev/shm. One that is absent or cannot be written has no room."""
+
+    free: int = 0
+    device: int = 0
+
+
+@dataclass(frozen=True)
+class PciPath:
+    """What lies between a GPU and the CPU."""
+
+    bus_id: str
+    redirecting: tuple[str, ...] | None = None
+    """The switch ports above it on which ACS is on. None if they cannot be read."""
+    iommu: str | None = None
+    """DMA, DMA-FQ, identity or off. None if unknown."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    virtual: bool = False
+    qpi: bool = False
+    """The sockets are joined by QPI: Intel up to Broadwell."""
+    amd: bool = False
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How one GPU is joined to the others of its machine, which are known by their bus ids."""
+
+    bus_id: str
+    capability: Capability = (0, 0)
+    pcie: Pcie | None = None
+    nvlinks: dict[str, int] = field(default_factory=dict)
+    """How many links are up, by their far end."""
+    routes: dict[str, Route] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, gpu: Gpu, inventory: Inventory, capability: Capability = (0, 0)) -> "Wiring":
+        routes = {other.bus_id: inventory.route(gpu, other) for other in inventory.gpus if other is not gpu}
+        return cls(
+            gpu.bus_id, capability, gpu.best_pcie, {end: gpu.nvlinks.count(end) for end in gpu.nvlinks if end}, routes
+        )
+
+    def nvlinks_to(self, other: "Wiring") -> int:
+        through_switches = min(self.nvlinks.get(SWITCH, 0), other.nvlinks.get(SWITCH, 0))
+        return through_switches or self.nvlinks.get(other.bus_id, 0)
+
+    def route_to(self, other: "Wiring") -> Route:
+        return self.routes.get(other.bus_id, Route())
+
+    def link_to(self, other: "Wiring") -> str:
+        """As `nvidia-smi topo -m` has it, or "?"."""
+        if other.bus_id == self.bus_id:
+            return "X"
+        links = self.nvlinks_to(other)
+        return f"NV{links}" if links else self.route_to(other).distance or "?"
+
+
+@dataclass(frozen=True)
+class PeerCopy:
+    """One direction between two devices, by their ordinals."""
+
+    source: int
+    target: int
+    intact: bool
+    GBps: float
+
+
+@dataclass(frozen=True)
+class Hop:
+    """A connection that NCCL made from one rank to another."""
+
+    source: int
+    target: int
+    kind: Kind
+    network: str = ""
+    """For NET: Socket, IB or a plugin's name."""
+    nic: int | None = None
+
+
+@dataclass(frozen=True)
+class NcclLog:
+    """What NCCL's INFO log says of its transports."""
+
+    hops: tuple[Hop, ...] = ()
+    network: str | None = None
+    interfaces: tuple[str, ...] = ()
+    """Those of the socket transport."""

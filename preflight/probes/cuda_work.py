@@ -1,0 +1,116 @@
+"""Short, verified work on GPUs. Each function runs in a worker of its own."""
+
+import time
+from collections.abc import Sequence
+from itertools import permutations
+from typing import TYPE_CHECKING
+
+from preflight.model.gpu import Exercise
+from preflight.model.transport import PeerCopy
+from preflight.probes import nvml, progress
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LARGEST_SIDE = 4096
+_BYTES_PER_ELEMENT = 32
+"""The most that `exercise` holds at once, for each element of a matrix."""
+_PEER_ELEMENTS = 2**23
+_ROUNDS, _REPEATS = 3, 20
+
+
+def exercise(ordinal: int, nvml_index: int | None, startup_s: float) -> Exercise:
+    """Multiply and copy matrices, in rounds so that no rate rests on one measurement."""
+    import torch
+
+    device = _open(ordinal, startup_s)
+    side = _LARGEST_SIDE
+    while side > 64 and side * side * _BYTES_PER_ELEMENT > torch.cuda.mem_get_info(ordinal)[0] / 4:
+        side //= 2
+    # Loading cuBLAS from a cold network filesystem is part of starting up.
+    progress.mark("run the first kernel", extra_s=startup_s)
+    # With entries of -1, 0 and 1 every sum is a small integer, which is exact even in half precision.
+    left, right = (torch.randint(-1, 2, (side, side), device=device).half() for _ in range(2))
+    product = torch.mm(left, right)
+    original = _pattern(side * side, 0, "cpu")
+    source = original.to(device)
+    target = torch.zeros_like(source)
+    progress.mark("start NVML")
+    monitor = None if nvml_index is None else nvml.Monitor(nvml_index)
+    product_ms, copy_ms, vitals, product_right = [], [], [], True
+    for _ in range(_ROUNDS):
+        progress.mark("multiply and copy")
+        start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))  # type: ignore[no-untyped-call]
+        start.record()
+        for _ in range(_REPEATS):
+            torch.mm(left, right, out=product)
+        middle.record()
+        for _ in range(_REPEATS):
+            target.copy_(source)
+        end.record()
+        if monitor:  # The GPU is still working through its queue.
+            vitals.append(monitor.sample())
+        torch.cuda.synchronize(ordinal)
+        product_ms.append(start.elapsed_time(middle) / _REPEATS)
+        copy_ms.append(middle.elapsed_time(end) / _REPEATS)
+        product_right &= _is_product(left, right, product)
+    return Exercise(
+        size=side,
+        product_right=product_right,
+        copy_right=torch.equal(target.cpu(), original),
+        tflops=2 * side**3 / min(product_ms) / 1e9,
+        copy_GBps=2 * source.numel() * source.element_size() / min(copy_ms) / 1e6,
+        vitals=tuple(vitals),
+    )
+
+
+def peer_copies(ordinals: Sequence[int], startup_s: float) -> bool:
+    """Copy between each ordered pair that claims peer access. Emits a pair as it begins, and then its PeerCopy."""
+    import torch
+
+    pairs = [pair for pair in permutations(ordinals, 2) if torch.cuda.can_device_access_peer(*pair)]
+    devices = {ordinal: _open(ordinal, startup_s) for ordinal in sorted({one for pair in pairs for one in pair})}
+    for salt, (source, target) in enumerate(pairs):
+        progress.mark(f"copy from cuda:{source} to cuda:{target}")
+        progress.emit((source, target))
+        elements = min(_PEER_ELEMENTS, *(torch.cuda.mem_get_info(each)[0] // 64 for each in (source, target)))
+        # The salt keeps what an earlier pair left in the buffer from passing for this pair's data.
+        sent, expected = (_pattern(elements, salt, devices[each]) for each in (source, target))
+        received = torch.zeros_like(expected)
+        seconds = []
+        for _ in range(1 + _ROUNDS):
+            started = time.perf_counter()
+            received.copy_(sent)
+            torch.cuda.synchronize(source)
+            torch.cuda.synchronize(target)
+            seconds.append(time.perf_counter() - started)
+        rate = elements * sent.element_size() / min(seconds) / 1e9
+        progress.emit(PeerCopy(source, target, torch.equal(received, expected), rate))
+    return True
+
+
+def _open(ordinal: int, startup_s: float) -> str:
+    import torch
+
+    progress.mark(f"create a context on cuda:{ordinal}", extra_s=startup_s)
+    torch.cuda.set_device(ordinal)
+    torch.cuda.synchronize(ordinal)
+    return f"cuda:{ordinal}"
+
+
+def _pattern(elements: int, salt: int, device: str) -> "Tensor":
+    import torch
+
+    return torch.arange(salt + 1, salt + 1 + elements, dtype=torch.int32, device=device)
+
+
+def _is_product(left: "Tensor", right: "Tensor", product: "Tensor") -> bool:
+    """Freivalds' test, in integers and without a matrix unit: (AB)v = A(Bv), for a v that weighs each column apart."""
+    import torch
+
+    def times(matrix: "Tensor", vector: "Tensor") -> "Tensor":
+        return (matrix.long() * vector).sum(1)
+
+    weights = _pattern(len(left), 0, str(left.device)).long()
+    whole = torch.equal(product, product.long().half())
+    return whole and torch.equal(times(product, weights), times(left, times(right, weights)))
