@@ -55,12 +55,14 @@ class Signature:
 
     id: str
     role: Role
+    precedence: tuple[int, int]
     means: str = ""
     cause: Cause = Cause.UNKNOWN
     also: tuple[Cause, ...] = ()
     likely: bool = False
     blames: Literal["process", "host", "nobody"] = "process"
     survivable: bool = False
+    generic: bool = False
     fix: str = ""
     explains: tuple[str, ...] = ()
     signals: tuple[str, ...] = ()
@@ -93,13 +95,16 @@ def catalogue() -> dict[str, Signature]:
         import tomli as tomllib
 
     texts = (resources.files(__name__).joinpath(f"{name}.toml").read_text("utf-8") for name in _FILES)
-    signatures = [_signature(name, table) for name, table in tomllib.loads("\n".join(texts)).items()]
-    return {signature.id: signature for signature in sorted(signatures, key=lambda each: each.role.value)}
+    tables = tomllib.loads("\n".join(texts))
+    signatures = [_signature(name, place, table) for place, (name, table) in enumerate(tables.items())]
+    return {signature.id: signature for signature in sorted(signatures, key=lambda each: each.precedence)}
 
 
-def _signature(name: str, table: dict[str, Any]) -> Signature:
+def _signature(name: str, place: int, table: dict[str, Any]) -> Signature:
+    role = Role[table["role"].upper()]
     typed: dict[str, Any] = {
-        "role": Role[table["role"].upper()],
+        "role": role,
+        "precedence": (role.value, place),
         "cause": Cause(table.get("cause", "unknown")),
         "also": tuple(map(Cause, table.get("also", ()))),
         **{key: tuple(table.get(key, ())) for key in ("explains", "signals")},

@@ -1,0 +1,176 @@
+"""A job's verdict, its story and the notes on its input, as findings."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from preflight.explain.events import Event
+from preflight.explain.job import COMPLAINTS, Job, earliest
+from preflight.explain.reasoning import diagnose
+from preflight.explain.scan import Logs, scan
+from preflight.explain.signatures import Role
+from preflight.explain.verdict import Verdict, meaning, names
+from preflight.model.causes import Cause
+from preflight.model.diagnosis import Evidence, Moment, Quote
+from preflight.model.findings import Finding
+from preflight.model.secrets import redacted
+from preflight.model.text import counted, printable
+
+_PROOFS = 5
+_MOMENTS = 5
+_WARNINGS = 3
+_LOADER = "--num-workers N --prefetch-factor N --batch-bytes SIZE"
+_CAUGHT_BY = {
+    "preflight --only launch,rendezvous": "env-missing env-invalid launched-twice world-size-mismatch rank-missing "
+    "rank-duplicate name-resolution master-unreachable port-in-use config-mismatch",
+    "preflight --only rendezvous --init-method file:///PATH": "store-not-shared",
+    "preflight --only host": "software-broken version-mismatch driver-mismatch gpu-arch-unsupported memlock-limit",
+    "preflight --only host,gpu": "gpu-missing gpu-ordinal duplicate-gpu gpu-busy gpu-hardware gpu-slow fabric-manager",
+    "preflight --only interface": "no-interface wrong-interface peer-unreachable mtu-mismatch slow-host slow-link",
+    "preflight --only interface,transport,collectives": "ib-error p2p-broken slow-transport wrong-result low-bandwidth",
+    f"preflight --only transport,dataloader {_LOADER}": "shm-too-small",
+    f"preflight --only host,dataloader {_LOADER}": "host-oom cpu-oversubscribed fd-limit",
+    f"preflight --only collectives,dataloader {_LOADER}": "rank-stalled",
+    "preflight --only dataloader --dataloader MODULE:CALLABLE": "dataloader-broken",
+    "preflight": "unknown",
+}
+
+
+def explain_logs(paths: Sequence[str]) -> list[Finding]:
+    """The root cause first, if there is one. Raises BadInput if a path cannot be read."""
+    logs = scan(paths)
+    job = Job(logs)
+    verdict = diagnose(job)
+    if verdict:
+        outcome = [_failure(job, verdict)]
+    else:
+        read = f"{counted(sum(logs.lengths.values()), 'line')} of {counted(len(logs.lengths), 'file')}"
+        message = f"No failure in {read}. A job that hangs, or is killed from outside, may print nothing."
+        outcome = [Finding(check="explain.cause", status="pass", message=message)] if logs.lengths else []
+    return [*outcome, *_warnings(job, verdict), *_notes(logs)]
+
+
+def _safe(text: str) -> str:
+    return printable(redacted(text))
+
+
+def _failure(job: Job, verdict: Verdict) -> Finding:
+    proof = _varied(verdict.proof)
+    evidence = Evidence(
+        file=printable(proof[0].file),
+        line=proof[0].line,
+        confidence=verdict.confidence,
+        proof=[Quote(file=printable(event.file), line=event.line, text=_safe(event.text)) for event in proof],
+        candidates=[str(cause) for cause in verdict.also] if verdict.confidence != "certain" else [],
+        timeline=_timeline(job, verdict),
+        knock_ons=[_told(events) for events in _by_kind(_knock_ons(job, verdict))][:_MOMENTS],
+        harmless=list(dict.fromkeys(meaning(event) for event in job.having(Role.HARMLESS, among=job.events))),
+        absent_ranks=sorted(job.ranks - job.seen_ranks) if job.seen_ranks else [],
+        caught_by=next((command for command, causes in _CAUGHT_BY.items() if verdict.cause in causes.split()), None),
+    )
+    return Finding(
+        check="explain.cause",
+        status="fail",
+        cause=verdict.cause,
+        ranks=sorted({who.rank for who in verdict.culprits if who.rank is not None}),
+        hosts=sorted({who.host for who in verdict.culprits if who.host}),
+        message=_safe(verdict.message),
+        fix=verdict.fix or verdict.cause.remedy,
+        evidence=evidence.model_dump(),
+    )
+
+
+def _varied(events: Sequence[Event]) -> list[Event]:
+    """The first few, leaving out what a process only repeats."""
+    distinct: dict[object, Event] = {}
+    for event in events:
+        distinct.setdefault((event.id, event.who, event.fields.get("peer")), event)
+    return list(distinct.values())[:_PROOFS]
+
+
+def _knock_ons(job: Job, verdict: Verdict) -> list[Event]:
+    if verdict.cause is Cause.UNKNOWN:
+        return [event for event in job.having(Role.TEARDOWN) if event is not verdict.proof[0]]
+    culprits, originals = set(verdict.culprits), set(job.originals)
+    return [
+        event
+        for event in job.troubles
+        if event.id != "traceback"
+        and event.who not in culprits
+        and (
+            event.role in (*COMPLAINTS, Role.TEARDOWN, Role.STOPPED)
+            or event.signature.generic
+            or event not in originals
+        )
+        and (event.role in COMPLAINTS or event.signature.cause is not verdict.cause or "report" in event.fields)
+    ]
+
+
+def _by_kind(events: Sequence[Event]) -> list[list[Event]]:
+    kinds: defaultdict[str, list[Event]] = defaultdict(list)
+    for event in events:
+        kinds[_deed(event)].append(event)
+    return list(kinds.values())
+
+
+def _deed(event: Event) -> str:
+    if event.role in (*COMPLAINTS, Role.TEARDOWN):
+        return meaning(event)
+    if "report" in event.fields:
+        return f"died of {event.fields['signal']}"
+    if event.role is Role.EXCEPTION:
+        return "raised an exception"
+    cause = event.signature.cause
+    return f"reported {'an error' if cause is Cause.UNKNOWN else cause}"
+
+
+def _told(alike: list[Event]) -> str:
+    return f"{names(event.who for event in alike) or 'a process'} {_deed(alike[0])}"
+
+
+def _timeline(job: Job, verdict: Verdict) -> list[Moment]:
+    """The first event of each kind, in order. The root cause is always among them."""
+    root = verdict.proof[0]
+    kinds = _by_kind([event for event in job.troubles if event.id != "traceback"])
+    firsts = {earliest(alike): alike for alike in kinds}
+    waiting, ordered = list(firsts), []
+    while waiting:
+        ordered.append(earliest(waiting))
+        waiting.remove(ordered[-1])
+    chosen = sorted(ordered, key=lambda first: root not in firsts[first])[:_MOMENTS]
+    return [
+        Moment(
+            time=first.time and first.time.clock, file=printable(first.file), line=first.line, what=_told(firsts[first])
+        )
+        for first in ordered
+        if first in chosen
+    ]
+
+
+def _warnings(job: Job, verdict: Verdict | None) -> list[Finding]:
+    """One for each kind of warning, and of trouble that the job survived."""
+    firsts: dict[Cause, Event] = {}
+    for event in [*job.survived, *job.having(Role.WARNING, among=job.events)]:
+        if event.signature.cause not in (Cause.UNKNOWN, verdict and verdict.cause):
+            firsts.setdefault(event.signature.cause, event)
+    return [
+        Finding(
+            check="explain.warning",
+            status="warn",
+            cause=cause,
+            message=_safe(meaning(event) + ("" if event.role is Role.WARNING else " The job went on after it.")),
+            fix=event.signature.fix or cause.remedy,
+            evidence=Quote(file=printable(event.file), line=event.line, text=_safe(event.text)).model_dump(),
+        )
+        for cause, event in list(firsts.items())[:_WARNINGS]
+    ]
+
+
+def _notes(logs: Logs) -> list[Finding]:
+    notes = []
+    for reason, unread in logs.unread.items():
+        first, *others = files = [printable(file) for file in unread]
+        where = f"{first} and {counted(len(others), 'other file')}" if others else first
+        notes.append(
+            Finding(check="explain.input", status="skip", message=f"{where}: {reason}", evidence={"files": files[:100]})
+        )
+    return notes

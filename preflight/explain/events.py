@@ -1,0 +1,131 @@
+"""The events in a message: each signature that it shows, with the process that it is about."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from preflight.explain.lines import NOBODY, Message, Time, Who
+from preflight.explain.signatures import ASIDES, Match, Role, Signature, catalogue, matches
+from preflight.model.text import clipped, signal_name
+
+MOST_RANKS = 1 << 17
+_LONGEST_QUOTE = 400
+_SIGNAL_WORDS = {
+    "killed": "SIGKILL",
+    "terminated": "SIGTERM",
+    "aborted": "SIGABRT",
+    "segmentation fault": "SIGSEGV",
+    "bus error": "SIGBUS",
+    "hangup": "SIGHUP",
+    "interrupt": "SIGINT",
+    "illegal instruction": "SIGILL",
+    "floating point exception": "SIGFPE",
+}
+_SIGNAL_WORD = re.compile("|".join(_SIGNAL_WORDS), re.IGNORECASE)
+_GROUP = re.compile(r"\[PG (?:ID \d{1,7} PG GUID )?(\w{1,64})")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Event:
+    signature: Signature
+    fields: dict[str, str]
+    who: Who
+    file: str
+    line: int
+    order: int
+    """Rises through a file, also within one line."""
+    text: str
+    time: Time | None
+
+    @property
+    def role(self) -> Role:
+        return self.signature.role
+
+    @property
+    def id(self) -> str:
+        return self.signature.id
+
+    def number(self, name: str) -> int | None:
+        return int(self.fields[name]) if name in self.fields else None
+
+    def before(self, other: "Event") -> bool:
+        """True only if the logs show it. In one file, lines less than a second apart are in the order of writing."""
+        if self.time and other.time:
+            apart = other.time.seconds - self.time.seconds
+            if self.file != other.file or abs(apart) > 1:
+                return apart > 0
+        return self.file == other.file and self.order < other.order
+
+
+def numbers(text: str) -> list[int]:
+    """0-2,5 -> 0, 1, 2, 5."""
+    runs = (range(int(low), int(high or low) + 1) for low, high in re.findall(r"(\d+)(?:-(\d+))?", text))
+    return list(itertools.islice(itertools.chain.from_iterable(runs), MOST_RANKS))
+
+
+def events_in(message: Message, wrapped: Sequence[str], file: str, line: int, order: int) -> Iterator[Event]:
+    """`wrapped` holds the next lines, which may be the rest of this message."""
+    for match, text in _matches(message.text, wrapped):
+        fields = match.fields
+        if "seq" in fields and (group := _GROUP.search(text)):
+            fields["group"] = group[1]
+        quote = clipped(_from_near(match.start, text), _LONGEST_QUOTE)
+        event = Event(match.signature, fields, message.who, file, line, order, quote, message.time)
+        if ending := _ending(event) if event.role is Role.EXIT else event:
+            yield from (replace(ending, who=who) for who in _subjects(fields, message.who))
+
+
+def _matches(text: str, wrapped: Sequence[str]) -> list[tuple[Match, str]]:
+    """The asides and the one best other match. A match may run on into the next lines, but starts in this one."""
+    found = {match.signature: (match, text) for match in matches(text)}
+    if found and wrapped:
+        # Terminals wrap inside a word, and rich between words.
+        for joined in (" ".join([text, *wrapped]), "".join([text, *wrapped])):
+            for match in matches(joined):
+                known = found.get(match.signature)
+                if match.start < len(text) and (not known or len(match.fields) > len(known[0].fields)):
+                    found[match.signature] = match, joined
+    ranked = sorted(found.values(), key=lambda each: each[0].signature.precedence)
+    return ranked[:1] + [each for each in ranked[1:] if each[0].signature.role in ASIDES]
+
+
+def _from_near(start: int, text: str) -> str:
+    """Drop what comes long before the match, so that it shows on a screen."""
+    if start <= 40:
+        return text
+    return "..." + text[text.find(" ", start - 25, start) + 1 or start :]
+
+
+def _subjects(fields: dict[str, str], writer: Who) -> list[Who]:
+    """A launcher's line is about the processes that it names, not about the launcher."""
+    rank, local_rank, pid = (int(fields[name]) if name in fields else None for name in ("rank", "local_rank", "pid"))
+    named = Who(rank, local_rank, None, fields.get("host"), pid)
+    if "tasks" in fields:
+        return [named._replace(task=task) for task in numbers(fields["tasks"])]
+    return [writer if named == NOBODY else named.plus(Who(task=writer.task, host=writer.host))]
+
+
+def _ending(report: Event) -> Event | None:
+    """What an exit report means; None for a clean exit."""
+    code = report.number("code")
+    if code == 0:
+        return None
+    signal = _signal_of_code(code) if code else _signal_of_text(report.fields.get("signal", report.text))
+    meaning = next((each for each in catalogue().values() if signal in each.signals), catalogue()["failed"])
+    return replace(report, signature=meaning, fields={"signal": signal or "", "report": report.id})
+
+
+def _signal_of_code(code: int) -> str | None:
+    """Python gives -N for signal N, a shell 128 + N, and a launcher that passes -N on as its own status 256 - N."""
+    for number in (-code, code - 128, 256 - code if code < 255 else 0):
+        if 0 < number < 32 and code != -1:
+            return signal_name(number)
+    return None
+
+
+def _signal_of_text(text: str) -> str:
+    if text.isdigit():
+        return signal_name(int(text))
+    word = _SIGNAL_WORD.search(text)
+    return _SIGNAL_WORDS.get(word[0].lower(), "") if word else text.upper()

@@ -1,0 +1,87 @@
+"""Rules for jobs that never formed, because too many processes came."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from preflight.explain.events import Event
+from preflight.explain.job import Job
+from preflight.explain.lines import Who
+from preflight.explain.verdict import Verdict, rank_list
+from preflight.model.causes import Cause
+
+_WHAT_COPIES_CAUSE = (Cause.PORT_IN_USE, Cause.DUPLICATE_GPU, Cause.RANK_DUPLICATE, Cause.RANK_MISSING)
+
+
+def launched_twice(job: Job) -> Verdict | None:
+    """The group did not form, and at least two things show that two copies of the job ran at once."""
+    failures = [
+        event
+        for event in job.originals
+        if event.signature.cause in _WHAT_COPIES_CAUSE or event.id in ("first-collective", "store-timeout")
+    ]
+    steps = [event for event in job.events if "step" in event.fields]
+    exits = [event for event in job.events if event.fields.get("report") == "task-report"]
+    signs = {
+        "srun started srun": job.named("nested-srun")[:1],
+        "several steps of one job were running": _twice(steps, lambda event: event.fields["step"].partition(".")[0]),
+        "one task ended twice": _twice(exits, lambda event: (event.who.host, event.who.task)),
+        "two processes on one host were each rank 0": _twice(job.named("nccl-banner"), lambda event: event.file)
+        if len({event.who.host for event in job.named("nccl-started")}) == 1
+        else [],
+    }
+    shown = {sign: events for sign, events in signs.items() if events}
+    if not failures or len(shown) < 2:
+        return None
+    return Verdict(
+        Cause.LAUNCHED_TWICE,
+        "certain" if len(shown) > 2 else "likely",
+        f"Two copies of the job competed for its ranks: {'; '.join(shown)}.",
+        [*(events[-1] for events in shown.values()), failures[0]],
+        also=[Cause.RANK_DUPLICATE],
+    )
+
+
+def rank_taken_twice(job: Job) -> Verdict | None:
+    return _too_many_at_the_barrier(job) or _same_ranks_on_each_node(job)
+
+
+def _too_many_at_the_barrier(job: Job) -> Verdict | None:
+    crowded = [each for each in job.troubles if (each.number("count") or 0) > (each.number("world") or 0) > 0]
+    if not crowded:
+        return None
+    count, world = crowded[0].fields["count"], int(crowded[0].fields["world"])
+    extra = [rank for event in crowded if (rank := event.number("member") or 0) >= world]
+    return Verdict(
+        Cause.RANK_DUPLICATE,
+        "certain",
+        f"{count} processes joined a job of {world}: one too many was started, or an earlier run is still alive.",
+        crowded,
+        [Who(rank=rank) for rank in extra],
+        [Cause.WORLD_SIZE_MISMATCH, Cause.LAUNCHED_TWICE],
+    )
+
+
+def _same_ranks_on_each_node(job: Job) -> Verdict | None:
+    """Some ranks joined twice and others never. A log handler that prints twice would not leave the group unformed."""
+    joins = job.named("joining")
+    twice = _twice(joins, lambda event: event.who.rank)
+    never = job.ranks - {event.who.rank for event in joins}
+    if not twice or not never or job.named("group-formed") or job.named("watchdog"):
+        return None
+    ranks = {event.who.rank for event in twice if event.who.rank is not None}
+    return Verdict(
+        Cause.RANK_DUPLICATE,
+        "likely",
+        f"The logs show {rank_list(ranks)} joining twice and {rank_list(never)} never, as when nodes share a node rank.",
+        twice,
+        [Who(rank=rank) for rank in ranks],
+        [Cause.LAUNCHED_TWICE],
+    )
+
+
+def _twice(events: Iterable[Event], key: Callable[[Event], Hashable]) -> list[Event]:
+    """The events that share their key with another."""
+    groups: defaultdict[Hashable, list[Event]] = defaultdict(list)
+    for event in events:
+        groups[key(event)].append(event)
+    return [event for group in groups.values() if len(group) > 1 for event in group]

@@ -1,0 +1,175 @@
+"""The rules that find a job's root cause. The first that has an answer gives it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from preflight.explain import joining, waiting
+from preflight.explain.events import Event
+from preflight.explain.job import COMPLAINTS, FIRST_HAND, Job, earliest
+from preflight.explain.lines import NOBODY, Who
+from preflight.explain.signatures import Role
+from preflight.explain.verdict import Verdict, meaning, names
+from preflight.model.causes import Cause
+
+_SAME_MOMENT_S = 120
+"""A scheduler's signal reaches the nodes, and its notice the log, within this time."""
+
+
+def diagnose(job: Job) -> Verdict | None:
+    """None if the logs show no failure."""
+    rules: tuple[Callable[[Job], Verdict | None], ...] = (
+        _stopped_from_outside,
+        joining.launched_twice,
+        _own_fault,
+        _own_crash,
+        joining.rank_taken_twice,
+        _symptom,
+        _unexplained_error,
+        waiting.mismatch,
+        waiting.stall,
+        waiting.loss,
+        _generic_error,
+        _only_teardown,
+    )
+    return next((verdict for rule in rules if (verdict := rule(job))), None)
+
+
+def _stopped_from_outside(job: Job) -> Verdict | None:
+    """A time limit or a signal is the cause only if nothing had gone wrong before it."""
+    if not (stops := job.having(Role.STOPPED)):
+        return None
+    first = earliest(stops)
+
+    def came_first(event: Event) -> bool:
+        if event.role is Role.LOST or event.signature.generic:
+            return bool(first.time and event.time and first.time.seconds - event.time.seconds > _SAME_MOMENT_S)
+        return event.role not in (Role.STOPPED, Role.TEARDOWN) and not first.before(event)
+
+    return None if any(map(came_first, job.originals)) else _from_signature(job, _best(stops), stops)
+
+
+def _own_fault(job: Job) -> Verdict | None:
+    """A process that saw the cause itself beats all that only suffered from it."""
+    faults = job.having(Role.FAULT, among=job.originals)
+    return _from_signature(job, _best(faults), faults) if faults else None
+
+
+def _own_crash(job: Job) -> Verdict | None:
+    """The first process to die without having lost or waited for another."""
+    if not (crashes := job.having(Role.CRASH, Role.EXCEPTION, among=job.originals)):
+        return None
+    first = earliest(crashes)
+    if first.role is Role.EXCEPTION:
+        # A failed CUDA kernel surfaces as whatever call came next.
+        first = next((each for each in crashes if each.id in ("kernel-bug", "kernel-failure")), first)
+    alike = [each for each in crashes if each.id == first.id and (each.id != "exception" or each.text == first.text)]
+    verdict = _from_signature(job, first, alike)
+    losses = [event for event in job.having(Role.LOST) if "peer" in event.fields][:3]
+    return replace(verdict, proof=[*verdict.proof[:2], *losses])
+
+
+def _symptom(job: Job) -> Verdict | None:
+    symptoms = job.having(Role.SYMPTOM, among=job.originals)
+    return _from_signature(job, _most_specific(symptoms), symptoms) if symptoms else None
+
+
+def _unexplained_error(job: Job) -> Verdict | None:
+    errors = [event for event in job.having(Role.VAGUE, among=job.originals) if not event.signature.generic]
+    return _from_signature(job, _most_specific(errors), errors) if errors else None
+
+
+def _generic_error(job: Job) -> Verdict | None:
+    errors = job.having(Role.VAGUE)
+    if not errors or (job.having(Role.TEARDOWN) and all(event.id == "traceback" for event in errors)):
+        return None
+    return _from_signature(job, _most_specific(errors), errors)
+
+
+def _only_teardown(job: Job) -> Verdict | None:
+    if not job.troubles:
+        return None
+    exits = [event for event in job.troubles if "report" in event.fields and event.id != "terminated"]
+    first = earliest(exits or job.having(Role.TEARDOWN) or job.troubles)
+    who = names([first.who])
+    return Verdict(
+        Cause.UNKNOWN,
+        "undecided",
+        "The logs show the job being ended, but not why."
+        + (f" The first to go was {who}, which need not be the culprit." if who and exits else ""),
+        [first],
+        also=first.signature.also,
+        fix="Give explain the whole output of every rank on every node, standard error included. "
+        "If it holds no error, ask the scheduler (sacct, kubectl describe pod) and dmesg.",
+    )
+
+
+def _best(events: list[Event]) -> Event:
+    """The earliest of the surest."""
+    return earliest([event for event in events if not event.signature.likely] or events)
+
+
+def _most_specific(events: list[Event]) -> Event:
+    return min(events, key=lambda event: event.signature.precedence)
+
+
+def _from_signature(job: Job, root: Event, others: list[Event]) -> Verdict:
+    """The verdict that one event's signature gives, unless a clue elsewhere in the logs sharpens it."""
+    clues = [event for event in job.events if root.id in event.signature.explains]
+    lead = clues[0] if clues else root
+    signature = lead.signature
+    if clues:
+        alike = [clue for clue in clues if clue.signature is signature]
+    elif signature.cause is Cause.UNKNOWN:
+        alike = [event for event in others if event.signature is signature]
+    else:
+        alike = [event for event in others if event.signature.cause is signature.cause]
+    culprits = [] if signature.cause is Cause.UNKNOWN else _culprits(job, lead, alike)
+    unnumbered = names(culprits) if culprits and all(who.rank is None for who in culprits) else ""
+    message = meaning(lead)
+    if lead.role is Role.EXCEPTION:
+        message = f"{message[:-1]}: {lead.text}"
+    if unnumbered and signature.blames == "process":
+        message += f" It was {unnumbered}."
+    return Verdict(
+        signature.cause,
+        "undecided" if signature.cause is Cause.UNKNOWN else "likely" if signature.likely or clues else "certain",
+        message,
+        list(dict.fromkeys([lead, root, *alike])),
+        culprits,
+        [cause for cause in dict.fromkeys([*signature.also, *root.signature.also]) if cause is not signature.cause],
+        signature.fix,
+    )
+
+
+def _culprits(job: Job, root: Event, alike: list[Event]) -> list[Who]:
+    if root.signature.blames == "nobody":
+        return []
+    whos = [event.who for event in alike if event.who != NOBODY]
+    if root.role in FIRST_HAND and all(who[:3] == NOBODY[:3] for who in whos):
+        whos = _sole_failure(job, whos) or whos
+    if root.signature.blames == "host":
+        # A line with a host's name blames the host; without one, the rank is the only way to find it.
+        return [Who(rank=who.rank, host=who.host) for who in whos]
+    # A line of NCCL's may name the second of two ranks that clash.
+    peers = [(event.number("member"), event.number("peer_rank")) for event in alike if "peer_rank" in event.fields]
+    return whos + [Who(rank=rank) for pair in peers for rank in pair]
+
+
+def _sole_failure(job: Job, hints: list[Who]) -> list[Who]:
+    """Whose an unsigned error was: if just one process failed by itself and nobody unnamed complained, its."""
+    complainers = {event.who for event in job.having(*COMPLAINTS)}
+    if any(who[:3] == NOBODY[:3] for who in complainers):
+        return []
+    innocent = {who.rank for who in complainers}
+    hosts = {who.host for who in hints if who.host}
+    failed = {
+        event.who
+        for event in job.troubles
+        if event.id in ("failed", "abort", "sigkill", "segfault", "sigbus")
+        and event.who[:3] != NOBODY[:3]
+        and event.who.rank not in innocent
+        and (not hosts or event.who.host in (*hosts, None))
+    }
+    # A task that ran a launcher fails along with the launcher's worker.
+    workers = [who for who in failed if who[:2] != NOBODY[:2]] or list(failed)
+    return workers if len({who.rank if who.rank is not None else who[1:3] for who in workers}) == 1 else []

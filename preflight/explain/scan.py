@@ -1,0 +1,136 @@
+"""Finds the few lines that matter in a log of any size, and keeps a bounded number of their events."""
+
+import itertools
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from preflight.explain import reader
+from preflight.explain.events import Event, events_in
+from preflight.explain.lines import Message, continuation, messages
+from preflight.explain.phrases import skeleton
+from preflight.explain.signatures import ASIDES, Role, index
+
+MOST_ALIKE = 20_000
+"""Lines of one skeleton that are read. Past that, only the last in each block is."""
+MOST_EVENTS = 60_000
+
+_MISS_COST = 40
+"""A skeleton whose lines keep showing nothing is given up this many times sooner."""
+_MOST_SKELETONS = 200_000
+_REPEAT_LINES = 500
+_COUNTED = ("joining", "nccl-banner")
+_WRAPPED_LINES = 2
+_TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\([0-B])")
+
+
+@dataclass
+class Logs:
+    """All that was learnt from the input."""
+
+    events: list[Event] = field(default_factory=list)
+    lengths: dict[str, int] = field(default_factory=dict)
+    """Lines read, by file."""
+    unread: dict[str, dict[str, None]] = field(default_factory=dict)
+    """For each reason, the files that were not read in full."""
+    thinned: bool = False
+    """Some complaints were dropped, so a rank's silence proves nothing."""
+
+    def note(self, file: str, reason: str) -> None:
+        self.unread.setdefault(reason, {})[file] = None
+
+
+def scan(paths: Sequence[str]) -> Logs:
+    """Read the logs. Raises BadInput if a path cannot be read."""
+    scanner = _Scanner()
+    for file in reader.log_files(paths, scanner.logs.note):
+        for block in reader.blocks(file, scanner.logs.note):
+            scanner.read(file, block)
+    return scanner.finish()
+
+
+class _Scanner:
+    def __init__(self) -> None:
+        self.logs = Logs()
+        self._spent: Counter[int] = Counter()
+        self._kept: dict[Hashable, Event] = {}
+        self._overflow: defaultdict[str, deque[Event]] = defaultdict(lambda: deque(maxlen=50))
+        self._order = itertools.count()
+
+    def read(self, file: str, block: bytes) -> None:
+        if b"\x1b" in block:
+            block = _TERMINAL_CODES.sub(b"", block)
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n")
+        first = self.logs.lengths.get(file, 0) + 1
+        self.logs.lengths[file] = first - 1 + block.count(b"\n")
+        shapes = skeleton(block).split(b"\n")
+        if not (places := self._worth_reading(shapes)):
+            return
+        pieces = block.splitlines(keepends=True)
+        line, reached = first, 0
+        for at in places:
+            line += b"".join(pieces[reached:at]).count(b"\n")
+            reached = at
+            found = self._read_line(file, line, pieces[at : at + 1 + _WRAPPED_LINES])
+            self._spend(shapes[at], found, file)
+
+    def finish(self) -> Logs:
+        late = itertools.chain.from_iterable(self._overflow.values())
+        self.logs.events = sorted([*self._kept.values(), *late], key=lambda event: event.order)
+        return self.logs
+
+    def _worth_reading(self, shapes: list[bytes]) -> Iterable[int]:
+        """Each skeleton is looked up once, however many lines share it. This is what makes the scan fast."""
+        phrases = index()
+        last = dict(zip(shapes, itertools.count()))
+        wanted = {shape for shape in last if not phrases.keys.isdisjoint(shape.split()) and phrases.candidates(shape)}
+        if not wanted:
+            return []
+        if len(self._spent) > _MOST_SKELETONS:
+            self._spent.clear()
+        fresh = {shape for shape in wanted if self._spent[hash(shape)] < MOST_ALIKE}
+        every = itertools.compress(itertools.count(), map(fresh.__contains__, shapes))
+        places = sorted([*every, *(last[shape] for shape in wanted - fresh)])
+        return (at for at in places if self._spent[hash(shapes[at])] < MOST_ALIKE or at == last[shapes[at]])
+
+    def _spend(self, shape: bytes, found: list[Event], file: str) -> None:
+        self._spent[hash(shape)] += 1 if found else _MISS_COST
+        if self._spent[hash(shape)] >= MOST_ALIKE and any(event.role not in ASIDES for event in found):
+            self._thin(found[0], file)
+
+    def _thin(self, event: Event, file: str) -> None:
+        self.logs.thinned |= event.role in (Role.WAITED, Role.LOST)
+        self.logs.note(file, "a message repeats so often that some of its copies were passed over")
+
+    def _read_line(self, file: str, line: int, pieces: list[bytes]) -> list[Event]:
+        text, *following = (piece.decode(errors="replace").rstrip() for piece in pieces)
+        parts = list(messages(text))
+        found: list[Event] = []
+        for message in parts:
+            wrapped = _wrapped(message, following) if message is parts[-1] else []
+            for event in events_in(message, wrapped, file, line, next(self._order)):
+                self._keep(event)
+                found = [*found[:3], event]
+        return found
+
+    def _keep(self, event: Event) -> None:
+        fields = tuple(event.fields.values())
+        # Where a message says that something happened once, its repeats are evidence.
+        counted = event.id in _COUNTED or event.role is Role.EXCEPTION or "report" in event.fields
+        key = (event.signature, event.who, fields, event.file, -event.order if counted else event.line // _REPEAT_LINES)
+        if len(self._kept) < MOST_EVENTS:
+            self._kept.setdefault(key, event)
+        elif key not in self._kept:
+            # The first of a kind may be the cause, and the last shows how the job ended.
+            late = self._overflow[event.id]
+            if len(late) == late.maxlen:
+                del late[len(late) // 2]
+                self._thin(event, event.file)
+            late.append(event)
+
+
+def _wrapped(message: Message, following: list[str]) -> list[str]:
+    texts = (continuation(line, message) for line in following)
+    return [text for text in itertools.takewhile(bool, texts) if text]
