@@ -37,10 +37,11 @@ class Rdma:
 
 @dataclass(frozen=True)
 class SharedMemory:
-    """/dev/shm. One that is absent or cannot be written has no room."""
+    """/dev/shm."""
 
-    free: int = 0
-    device: int = 0
+    free: int | None = None
+    """None if the mount has no limit."""
+    device: str = ""
 
 
 @dataclass(frozen=True)

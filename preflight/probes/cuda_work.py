@@ -1,7 +1,7 @@
 """Short, verified work on GPUs. Each function runs in a worker of its own."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import permutations
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ _LARGEST_SIDE = 4096
 _BYTES_PER_ELEMENT = 32
 """The most that `exercise` holds at once, for each element of a matrix."""
 _PEER_ELEMENTS = 2**23
-_ROUNDS, _REPEATS = 3, 20
+_ROUNDS, _REPEATS, _PEER_REPEATS = 3, 20, 2
 
 
 def exercise(ordinal: int, nvml_index: int | None, startup_s: float) -> Exercise:
@@ -40,19 +40,13 @@ def exercise(ordinal: int, nvml_index: int | None, startup_s: float) -> Exercise
     product_ms, copy_ms, vitals, product_right = [], [], [], True
     for _ in range(_ROUNDS):
         progress.mark("multiply and copy")
-        start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))  # type: ignore[no-untyped-call]
-        start.record()
-        for _ in range(_REPEATS):
-            torch.mm(left, right, out=product)
-        middle.record()
-        for _ in range(_REPEATS):
-            target.copy_(source)
-        end.record()
+        multiplying = _queue(partial(torch.mm, left, right, out=product), _REPEATS)
+        copying = _queue(partial(target.copy_, source), _REPEATS)
         if monitor:  # The GPU is still working through its queue.
             vitals.append(monitor.sample())
         torch.cuda.synchronize(ordinal)
-        product_ms.append(start.elapsed_time(middle) / _REPEATS)
-        copy_ms.append(middle.elapsed_time(end) / _REPEATS)
+        product_ms.append(multiplying())
+        copy_ms.append(copying())
         product_right &= _is_product(left, right, product)
     return Exercise(
         size=side,
@@ -77,14 +71,12 @@ def peer_copies(ordinals: Sequence[int], startup_s: float) -> bool:
         # The salt keeps what an earlier pair left in the buffer from passing for this pair's data.
         sent, expected = (_pattern(elements, salt, devices[each]) for each in (source, target))
         received = torch.zeros_like(expected)
-        seconds = []
-        for _ in range(1 + _ROUNDS):
-            started = time.perf_counter()
-            received.copy_(sent)
-            torch.cuda.synchronize(source)
-            torch.cuda.synchronize(target)
-            seconds.append(time.perf_counter() - started)
-        rate = elements * sent.element_size() / min(seconds) / 1e9
+        # torch queues a copy on its source's stream. The first round also maps the peer's memory.
+        torch.cuda.set_device(source)
+        rounds = [_queue(partial(received.copy_, sent), _PEER_REPEATS) for _ in range(_ROUNDS)]
+        torch.cuda.synchronize(source)
+        torch.cuda.synchronize(target)
+        rate = elements * sent.element_size() / min(milliseconds() for milliseconds in rounds) / 1e6
         progress.emit(PeerCopy(source, target, torch.equal(received, expected), rate))
     return True
 
@@ -96,6 +88,18 @@ def _open(ordinal: int, startup_s: float) -> str:
     torch.cuda.set_device(ordinal)
     torch.cuda.synchronize(ordinal)
     return f"cuda:{ordinal}"
+
+
+def _queue(operation: Callable[[], object], repeats: int) -> Callable[[], float]:
+    """Queue an operation on the current device. Once that is synchronised, the result gives its time in ms."""
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    for _ in range(repeats):
+        operation()
+    end.record()
+    return lambda: float(start.elapsed_time(end)) / repeats
 
 
 def _pattern(elements: int, salt: int, device: str) -> "Tensor":

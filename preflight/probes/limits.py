@@ -1,12 +1,12 @@
 """This process's resource limits, and its room in /dev/shm."""
 
-import os
 import re
 import resource
 from pathlib import Path
 
 from preflight.model.software import Limits
 from preflight.model.transport import SharedMemory
+from preflight.probes.resources import shm_limits
 from preflight.probes.sysfs import read
 
 _CAP_IPC_LOCK = 1 << 14
@@ -20,14 +20,9 @@ def limits() -> Limits:
     )
 
 
-def shared_memory(path: str = "/dev/shm") -> SharedMemory:
-    try:
-        space, device = os.statvfs(path), os.stat(path).st_dev
-    except OSError:
-        return SharedMemory()
-    # A tmpfs that is mounted with no size reports no blocks.
-    free = space.f_bavail * space.f_frsize if space.f_blocks else os.sysconf("SC_AVPHYS_PAGES") * resource.getpagesize()
-    return SharedMemory(free if os.access(path, os.W_OK) else 0, device)
+def shared_memory() -> SharedMemory:
+    mount = next(shm_limits(), None)
+    return SharedMemory(int(mount.free), mount.key or "") if mount else SharedMemory()
 
 
 def _soft(which: int) -> int | None:

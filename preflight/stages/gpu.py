@@ -10,7 +10,7 @@ from preflight.model.gpu import Device, Exercise, Gpu, Survey
 from preflight.model.software import Software, version_of
 from preflight.probes import cuda_work, kernel_log
 from preflight.runtime.task import Call, Task
-from preflight.stages.host import nccl_settings
+from preflight.stages.host import settings_of
 
 _NEED_LOAD = (work.KERNEL, work.SPEED, health.CLOCKS, health.PCIE)
 
@@ -63,7 +63,7 @@ def _names(gpus: Sequence[Gpu]) -> list[str]:
 def _holding(task: Task, survey: Survey, devices: Mapping[int, Device]) -> presence.Holding:
     # Before 2.30 NCCL takes two MIG instances of one GPU for the same device.
     by_uuid = version_of(task.kit.versions.get("nccl")) >= (2, 30)
-    settings = nccl_settings()
+    settings = settings_of(task)
     return presence.Holding(
         visible=tuple(device.uuid for device in survey.cuda.devices) if task.kit.gpus else (),
         claims=tuple(

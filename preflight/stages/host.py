@@ -13,6 +13,7 @@ from preflight.model.launch import TcpAddress
 from preflight.model.software import Software
 from preflight.model.transport import Rdma
 from preflight.probes import cuda_driver, infiniband, limits, nvml, pci
+from preflight.probes.nccl_settings import nccl_settings, version_tuple
 from preflight.probes.software import software as read_software
 from preflight.runtime.task import Call, Task
 
@@ -64,8 +65,8 @@ def rdma(task: Task) -> Rdma:
     return found
 
 
-def nccl_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+def settings_of(task: Task) -> dict[str, str]:
+    return nccl_settings(os.environ, version_tuple(task.kit.versions.get("nccl")))
 
 
 def _software(task: Task) -> Software | None:
@@ -114,7 +115,7 @@ def _with_cuda(task: Task, found: Survey, software: Software) -> tuple[Survey, F
 def _limits(task: Task) -> list[Finding]:
     launch, own, on_nccl = task.launch, limits.limits(), task.kit.backend == "nccl"
     spans_nodes = launch.nodes > 1 if launch.nodes else launch.world > (launch.local_world or 1)
-    uses_rdma = on_nccl and spans_nodes and bool(usable_ports(rdma(task), nccl_settings()))
+    uses_rdma = on_nccl and spans_nodes and bool(usable_ports(rdma(task), settings_of(task)))
     hosts_store = launch.rank == 0 and isinstance(launch.address, TcpAddress) and not launch.address.agent
     return [
         rules.memlock(own, uses_rdma, certainly=bool(launch.nodes or launch.local_world)),

@@ -9,7 +9,7 @@ from preflight.model.software import version_of
 from preflight.model.transport import Platform, Wiring
 from preflight.probes import cuda_work, limits, pci
 from preflight.runtime.task import Call, Task
-from preflight.stages.host import nccl_settings, rdma
+from preflight.stages.host import rdma, settings_of
 
 
 def run(task: Task) -> None:
@@ -18,7 +18,7 @@ def run(task: Task) -> None:
     if task.world_size < 2:
         task.note(local.TOPOLOGY.skipped("one rank moves no data"))
         return
-    task.own(settings.switched_off(nccl_settings()))
+    task.own(settings.switched_off(settings_of(task)))
     platform = pci.platform() if task.kit.gpus else Platform()
     mine = _local(task, survey, platform)
     assignment = task.ask(mine, local.judge, local.Assignment)
@@ -26,7 +26,7 @@ def run(task: Task) -> None:
         task.own(*(check.skipped("gloo uses only TCP") for check in (peer.COPY, infiniband.PORTS)))
         return
     spans_nodes = task.nodes > 1
-    task.own(infiniband.ports(rdma(task), nccl_settings()) if spans_nodes else infiniband.PORTS.skipped("one node"))
+    task.own(infiniband.ports(rdma(task), settings_of(task)) if spans_nodes else infiniband.PORTS.skipped("one node"))
     _copy_between_peers(task, survey, assignment, mine.p2p_level)
     _check_pci_tree(task, survey, mine, platform)
 
@@ -52,7 +52,7 @@ def _show_topology(task: Task, survey: Survey) -> None:
 
 
 def _local(task: Task, survey: Survey, platform: Platform) -> local.Local:
-    chosen, on_nccl = nccl_settings(), task.kit.backend == "nccl"
+    chosen, on_nccl = settings_of(task), task.kit.backend == "nccl"
     nccl, runtime = (version_of(task.kit.versions.get(name)) for name in ("nccl", "cuda"))
     cumem_host = settings.number(chosen, "NCCL_CUMEM_HOST_ENABLE")
     ports = infiniband.usable_ports(rdma(task), chosen) if on_nccl and task.nodes > 1 else []

@@ -1,5 +1,6 @@
 """How the ranks of one machine will talk: P2P, shared memory or, for want of both, the network."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -85,12 +86,12 @@ def topology(node: Node) -> Finding:
 def shared_memory(node: Node) -> Finding:
     """It fails only below what the ring's hops through /dev/shm certainly take."""
     seats, first = [seat for seat, _ in node], node[0][1]
-    ranks, free = seats[0].node_ranks, min(local.shm.free for _, local in node)
+    ranks, free = seats[0].node_ranks, min(math.inf if local.shm.free is None else local.shm.free for _, local in node)
     if ranks < 2:
         return SHM.skipped("one rank on each node needs no shared memory")
     advised = ranks * _CHANNELS * min(ranks - 1, _MOST_SENDERS) * CONNECTION_BYTES
     if free >= advised:
-        return SHM.passed(f"/dev/shm has room for {ranks} ranks", free_bytes=free, advised_bytes=advised)
+        return SHM.passed(f"/dev/shm has room for {ranks} ranks", advised_bytes=advised)
     islands = _islands(_gpus(node), first.p2p_level)
     certain = islands * _CHANNELS * CONNECTION_BYTES if first.buffers_in_shm and islands > 1 else 0
     need = f"needs at least {size_text(certain)}, and up to" if free < certain else "may need up to"

@@ -1,0 +1,198 @@
+"""GPU machines for tests that have none.
+
+    env = v100_pcie().with_fault("ecc", gpu=2).env(tmp_path)
+    run([*PREFLIGHT, "node"], env)
+
+The product's own code and the real pynvml run against driver.c, which stands in for the driver's two libraries.
+`env(folder, cuda=True)` also makes a CPU torch act as a CUDA build (site/fake_cuda.py), so that whole jobs run.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+import uuid
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import permutations
+from pathlib import Path
+
+from tests.lab.job import ROOT, need
+
+HERE = Path(__file__).parent
+GIB = 2**30
+PIX, PXB, PHB, NODE, SYS = 10, 20, 30, 40, 50
+BUSES = (0x3B, 0x5E, 0xB1, 0xD9, 0xDA, 0xDB, 0xDC, 0xDD)
+# The hybrid cube mesh of a DGX-1: the far end of each GPU's six links.
+CUBE_MESH = ("123344", "022355", "011336", "001227", "005677", "114667", "245577", "344566")
+
+FAULTS = {
+    "lost": {"Handle": "!15"},
+    "lost-later": {"MemoryInfo_v2": "!15"},
+    "hang": {"ComputeMode": "hang"},
+    "crash": {"ComputeMode": "crash"},
+    "ecc": {"TotalEccErrors 1 0": 2, "TotalEccErrors 1 1": 2},
+    "old-ecc": {"TotalEccErrors 1 1": 1},
+    "page-pending": {"RetiredPagesPendingStatus": 1},
+    "many-pages": {"RetiredPages 0": 40, "RetiredPages 1": 21},
+    "remap-pending": {"RemappedRows": "0 1 1 0"},
+    "remap-failed": {"RemappedRows": "0 9 0 1"},
+    "thermal": {"ClockReasons": 0x48, "loaded:ClockReasons": 0x48, "Temperature": 93},
+    "power-brake": {"ClockReasons": 0x88, "loaded:ClockReasons": 0x88},
+    "narrow-pcie": {"CurrPcieLinkWidth": 4},
+    "slow-pcie": {"loaded:CurrPcieLinkGeneration": 1},
+    "nvlink-down": {"NvLinkState 1": 0},
+    "fabric": {"Fabric": "2 0"},
+    "prohibited": {"ComputeMode": 2},
+    "exclusive-held": {"ComputeMode": 3, "Process": 4242},
+    "busy": {"MemoryInfo_v2": f"{16 * GIB} {15 * GIB}", "Process": 4242},
+}
+
+
+@dataclass
+class Machine:
+    """`table` is what the driver answers. `torch` describes the build and how its GPUs behave."""
+
+    count: int
+    table: dict = field(default_factory=dict)
+    torch: dict = field(default_factory=dict)
+
+    def set(self, query, *arguments, to):
+        """Set one answer: a value, "!<error code>", "hang" or "crash". None makes it unsupported."""
+        self.table[(query, *map(int, arguments), 0, 0, 0)[:4]] = to
+        return self
+
+    def with_fault(self, name, gpu=0):
+        for key, answer in FAULTS[name].items():
+            query, *arguments = key.split()
+            self.set(query, gpu, *arguments, to=answer)
+        return self
+
+    def with_torch(self, **settings):
+        """See site/fake_cuda.py."""
+        self.torch |= settings
+        return self
+
+    def with_driver_mismatch(self):
+        return self.set("Init", to="!18").set("cuInit", to="!803")
+
+    def with_cuda_order(self, *indices):
+        for position in range(self.count):
+            self.set("CudaDevice", position, to=indices[position] if position < len(indices) else None)
+        return self
+
+    def with_mig(self, gpu, instances):
+        """Split a GPU. Its instances take its place as CUDA's devices."""
+        self.set("MigMode", gpu, to=1).set("MaxMigDeviceCount", gpu, to=7).set("RemappedRows", gpu, to=None)
+        indices = [100 * (gpu + 1) + slot for slot in range(instances)]
+        for slot, index in enumerate(indices):
+            self.set("MigHandle", gpu, slot, to=index + 1).set("UUID", index, to=f"MIG-{uuid.UUID(int=index)}")
+            for query, argument in (("Name", 0), ("PciInfo", 0), ("Attribute", 75), ("Attribute", 76)):
+                self.set(query, index, argument, to=self.table[query, gpu, argument, 0])
+        return self.with_cuda_order(*indices)
+
+    def uuid(self, gpu):
+        return self.table["UUID", gpu, 0, 0]
+
+    def env(self, folder, cuda=False):
+        """The variables under which a process finds itself on this machine."""
+        folder = Path(tempfile.mkdtemp(prefix="machine-", dir=folder))
+        lines = [f"{' '.join(map(str, key))}\t{answer}\n" for key, answer in self.table.items() if answer is not None]
+        (folder / "table").write_text("".join(lines))
+        for name in ("libnvidia-ml.so.1", "libcuda.so.1"):
+            (folder / name).write_bytes(_library())
+        paths = [str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+        env = {"STANDIN_TABLE": str(folder / "table"), "LD_LIBRARY_PATH": ":".join(paths)}
+        if cuda:
+            env |= {"PYTHONPATH": f"{HERE / 'site'}:{ROOT}", "STANDIN_TORCH": json.dumps(self.torch)}
+        return env
+
+
+@cache
+def _library():
+    need("gcc")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "driver.so")
+        subprocess.run(["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", built, HERE / "driver.c"], check=True)
+        return built.read_bytes()
+
+
+def bus_id(gpu):
+    return f"0000:{BUSES[gpu]:02x}:00.0"
+
+
+def _machine(name, count, capability, gib, pcie, distance, host):
+    """Healthy and idle, with its clocks and its PCIe link shifted down. `host` makes its UUIDs its own."""
+    machine = Machine(count).set("Init", to=0).set("cuInit", to=0).set("Count", to=count)
+    machine.set("Driver", to="580.65.06").set("CudaVersion", to=13000).with_cuda_order(*range(count))
+    for gpu in range(count):
+        answers = {
+            "Handle": 0,
+            "Name": name,
+            "UUID": f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{host}/{gpu}')}",
+            "PciInfo": f"0000{bus_id(gpu).upper()}",
+            "MemoryInfo": f"{gib * GIB} {GIB // 2}",
+            "MemoryInfo_v2": f"{gib * GIB} {2**20}",
+            "Process": 0,
+            "ComputeMode": 0,
+            "Temperature": 35,
+            "ClockReasons": 0x1,
+            "loaded:ClockReasons": 0x4,
+            "CurrPcieLinkGeneration": 1,
+            "loaded:CurrPcieLinkGeneration": pcie,
+            "MaxPcieLinkGeneration": pcie,
+            "CurrPcieLinkWidth": 16,
+            "MaxPcieLinkWidth": 16,
+        }
+        answers |= (
+            {"RetiredPagesPendingStatus": 0} if capability < (8, 0) else {"RemappedRows": "0 0 0 0", "MigMode": 0}
+        )
+        for query, answer in answers.items():
+            machine.set(query, gpu, to=answer)
+        for which in (0, 1):
+            machine.set("TotalEccErrors", gpu, 1, which, to=0).set("Attribute", gpu, 75 + which, to=capability[which])
+            machine.set("RetiredPages", gpu, which, to=0 if capability < (8, 0) else None)
+    for one, other in permutations(range(count), 2):
+        machine.set("Ancestor", one, other, to=distance(one, other))
+        machine.set("P2PStatus", one, other, 0, to=0).set("P2PStatus", one, other, 1, to=0)
+    return machine
+
+
+def _two_sockets(one, other):
+    return PIX if one // 2 == other // 2 else NODE if one // 4 == other // 4 else SYS
+
+
+def _switched(machine, links):
+    for gpu in range(machine.count):
+        for link in range(links):
+            machine.set("NvLinkState", gpu, link, to=1).set("NvLinkRemoteDeviceType", gpu, link, to=2)
+    return machine
+
+
+def v100_pcie(count=4, host="a"):
+    """Two cards on each socket, with no switch."""
+    return _machine("Tesla V100-PCIE-16GB", count, (7, 0), 16, 3, lambda a, b: NODE if a // 2 == b // 2 else SYS, host)
+
+
+def v100_nvlink(count=8, host="a"):
+    """A DGX-1. With fewer than eight GPUs it is a virtual machine that was given a part of one."""
+    machine = _machine("Tesla V100-SXM2-32GB", count, (7, 0), 32, 3, _two_sockets, host)
+    for gpu in range(count):
+        for link, end in enumerate(map(int, CUBE_MESH[gpu])):
+            machine.set("NvLinkState", gpu, link, to=int(end < count))
+            machine.set("NvLinkRemotePciInfo", gpu, link, to=f"0000{bus_id(end).upper()}")
+    return machine
+
+
+def a100(count=8, host="a"):
+    return _switched(_machine("NVIDIA A100-SXM4-80GB", count, (8, 0), 80, 4, _two_sockets, host), 12)
+
+
+def h100(count=8, host="a"):
+    machine = _switched(_machine("NVIDIA H100 80GB HBM3", count, (9, 0), 80, 5, _two_sockets, host), 18)
+    for gpu in range(count):
+        machine.set("Fabric", gpu, to="3 0")
+    return machine
+
+
+MACHINES = {"v100-pcie": v100_pcie, "v100-nvlink": v100_nvlink, "a100": a100, "h100": h100}
