@@ -123,6 +123,5 @@ class NcclLog:
     """What NCCL's INFO log says of its transports."""
 
     hops: tuple[Hop, ...] = ()
-    network: str | None = None
     interfaces: tuple[str, ...] = ()
     """Those of the socket transport."""

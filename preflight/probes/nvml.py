@@ -30,6 +30,17 @@ _UNCORRECTED, _VOLATILE, _AGGREGATE = 1, 0, 1
 _REMOTE_IS_SWITCH = 2
 
 
+class _FabricInfo(ctypes.Structure):
+    """nvmlGpuFabricInfo_t. The binding's own has the wrong layout in 12.535."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
 class _Lost(Exception):
     """The GPU has stopped answering."""
 
@@ -128,7 +139,8 @@ def _read(index: int) -> tuple[Gpu | None, Any]:
 def _described(gpu: Gpu, handle: Any) -> Gpu:
     # The first version counts what the driver reserves as used.
     memory = _get("MemoryInfo", handle, _MEMORY_V2) or _get("MemoryInfo", handle)
-    processes = _get("ComputeRunningProcesses", handle)
+    # On a driver that lacks it, the name without a version raises something other than an NVMLError.
+    processes = _get("ComputeRunningProcesses_v3", handle)
     return replace(
         gpu,
         memory_total=memory and memory.total,
@@ -190,14 +202,9 @@ def _far_end(handle: Any, link: int) -> str:
 
 
 def _fabric(handle: Any) -> Fabric | None:
-    import pynvml
-
-    for query in ("GpuFabricInfoV", "GpuFabricInfo"):
-        if structure := getattr(pynvml, f"c_nvml{query}_t", None):
-            info = structure()
-            if _get(query, handle, ctypes.byref(info)) is not None:
-                return Fabric(info.state, info.status) if info.state else None
-    return None
+    info = _FabricInfo()
+    _get("GpuFabricInfo", handle, ctypes.byref(info))
+    return Fabric(info.state, info.status) if info.state else None
 
 
 def _mig(handle: Any) -> tuple[str, ...] | None:

@@ -10,7 +10,7 @@ from preflight.model.gpu import Device, Exercise, Gpu, Survey
 from preflight.model.software import Software, version_of
 from preflight.probes import cuda_work, kernel_log
 from preflight.runtime.task import Call, Task
-from preflight.stages.host import settings_of
+from preflight.stages.host import failed_here, settings_of
 
 _NEED_LOAD = (work.KERNEL, work.SPEED, health.CLOCKS, health.PCIE)
 
@@ -38,7 +38,7 @@ def _without_cuda(task: Task, survey: Survey) -> None:
     """NVML alone: for a node's passive check, or to show why CUDA has no device."""
     inventory = survey.inventory
     gpus, unknown = presence.selected(inventory, survey.expectation.visible)
-    if task.failed("host") or task.failed("gpu"):
+    if failed_here(task):
         task.own(work.KERNEL.skipped("no GPU can be used"))
     elif task.has_torch:  # The survey's own failure was left out with the host stage.
         task.own(presence.unusable(survey))

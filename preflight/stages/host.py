@@ -65,6 +65,12 @@ def rdma(task: Task) -> Rdma:
     return found
 
 
+def failed_here(task: Task) -> bool:
+    """Whether this host's software or GPUs have failed a check."""
+    failures = (finding for finding in task.ledger.findings if finding.fails())
+    return any(finding.stage in ("host", "gpu") and task.host in finding.hosts for finding in failures)
+
+
 def settings_of(task: Task) -> dict[str, str]:
     return nccl_settings(os.environ, version_tuple(task.kit.versions.get("nccl")))
 

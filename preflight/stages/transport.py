@@ -9,7 +9,7 @@ from preflight.model.software import version_of
 from preflight.model.transport import Platform, Wiring
 from preflight.probes import cuda_work, limits, pci
 from preflight.runtime.task import Call, Task
-from preflight.stages.host import rdma, settings_of
+from preflight.stages.host import failed_here, rdma, settings_of
 
 
 def run(task: Task) -> None:
@@ -54,15 +54,13 @@ def _show_topology(task: Task, survey: Survey) -> None:
 def _local(task: Task, survey: Survey, platform: Platform) -> local.Local:
     chosen, on_nccl = settings_of(task), task.kit.backend == "nccl"
     nccl, runtime = (version_of(task.kit.versions.get(name)) for name in ("nccl", "cuda"))
-    cumem_host = settings.number(chosen, "NCCL_CUMEM_HOST_ENABLE")
     ports = infiniband.usable_ports(rdma(task), chosen) if on_nccl and task.nodes > 1 else []
     return local.Local(
         shm=limits.shared_memory(),
         gpus=tuple(wirings(task).values()),
         visible=tuple(_wiring(survey, device).bus_id for device in survey.cuda.devices),
         p2p_level=settings.p2p_level(chosen, nccl, platform, task.seat.node_ranks),
-        buffers_in_shm=not settings.shm_off(chosen)
-        and local.buffers_in_shm(nccl, survey.cuda.version or (), runtime, cumem_host),
+        buffers_in_shm=settings.buffers_in_shm(chosen, nccl, survey.cuda.version or (), runtime),
         for_nccl=on_nccl or task.launch.kubernetes or task.launch.launcher == "kubernetes",
         rails=infiniband.Rails(tuple(sorted(port.gbit_per_s for port in ports))),
     )
@@ -71,7 +69,7 @@ def _local(task: Task, survey: Survey, platform: Platform) -> local.Local:
 def _copy_between_peers(task: Task, survey: Survey, assignment: local.Assignment, level: str) -> None:
     ends = {device.ordinal: peer.End(survey.label(device), _wiring(survey, device)) for device in survey.cuda.devices}
     ends = {ordinal: end for ordinal, end in ends.items() if end.wiring.bus_id in assignment.bus_ids}
-    if task.failed("host") or task.failed("gpu") or not task.kit.gpus:
+    if failed_here(task) or not task.kit.gpus:
         task.own(peer.COPY.skipped("needs working GPUs"))
     elif level == "LOC":  # Those who turn P2P off often do so because it hangs.
         task.own(peer.COPY.skipped("P2P is turned off"))

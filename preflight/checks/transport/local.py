@@ -51,15 +51,6 @@ class Assignment:
 Node = Sequence[tuple[Seat, Local]]
 
 
-def buffers_in_shm(
-    nccl: tuple[int, ...], driver: tuple[int, ...], runtime: tuple[int, ...], cumem_host: int | None
-) -> bool:
-    """cuMem host memory takes the place of /dev/shm on request in 2.23, and by default from 2.24."""
-    possible = nccl >= (2, 23) and driver >= (12, 2) and runtime >= (12, 2)
-    by_default = nccl >= (2, 24) and driver >= (12, 6)
-    return not (possible and (by_default if cumem_host is None or cumem_host < 0 else cumem_host))
-
-
 def judge(posts: list[tuple[Seat, Local]]) -> Ruling[Assignment]:
     nodes: dict[int, list[tuple[Seat, Local]]] = {}
     for seat, local in posts:

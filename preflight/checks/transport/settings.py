@@ -32,6 +32,16 @@ def shm_off(settings: Mapping[str, str]) -> bool:
     return number(settings, "NCCL_SHM_DISABLE") == 1
 
 
+def buffers_in_shm(
+    settings: Mapping[str, str], nccl: tuple[int, ...], driver: tuple[int, ...], runtime: tuple[int, ...]
+) -> bool:
+    """cuMem host memory takes the place of /dev/shm on request in 2.23, and by default from 2.24."""
+    possible = nccl >= (2, 23) and min(driver, runtime) >= (12, 2) and number(settings, "NCCL_CUMEM_ENABLE") != 0
+    asked = number(settings, "NCCL_CUMEM_HOST_ENABLE")
+    wanted = nccl >= (2, 24) and driver >= (12, 6) if asked in (None, -1) else asked
+    return not shm_off(settings) and not (possible and wanted)
+
+
 def p2p_level(settings: Mapping[str, str], nccl: tuple[int, ...], platform: Platform, gpus: int) -> str:
     """The greatest distance over which NCCL uses P2P."""
     default = "SYS" if platform.amd and (nccl < (2, 23) or gpus <= 2) else "PXB"
