@@ -1,22 +1,21 @@
 """A job's verdict, its story and the notes on its input, as findings."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
+from preflight.explain import story
 from preflight.explain.events import Event
-from preflight.explain.job import COMPLAINTS, Job, earliest
+from preflight.explain.job import Job
 from preflight.explain.reasoning import diagnose
 from preflight.explain.scan import Logs, scan
 from preflight.explain.signatures import Role
 from preflight.explain.verdict import Verdict, meaning, names
 from preflight.model.causes import Cause
-from preflight.model.diagnosis import Evidence, Moment, Quote
+from preflight.model.diagnosis import Evidence, Quote
 from preflight.model.findings import Finding
 from preflight.model.secrets import redacted
 from preflight.model.text import counted, printable
 
 _PROOFS = 5
-_MOMENTS = 5
 _WARNINGS = 3
 _LOADER = "--num-workers N --prefetch-factor N --batch-bytes SIZE"
 _CAUGHT_BY = {
@@ -53,16 +52,20 @@ def _safe(text: str) -> str:
     return printable(redacted(text))
 
 
+def _quote(event: Event) -> Quote:
+    return Quote(file=printable(event.file), line=event.line, who=names([event.who]), text=_safe(event.text))
+
+
 def _failure(job: Job, verdict: Verdict) -> Finding:
     proof = _varied(verdict.proof)
     evidence = Evidence(
         file=printable(proof[0].file),
         line=proof[0].line,
         confidence=verdict.confidence,
-        proof=[Quote(file=printable(event.file), line=event.line, text=_safe(event.text)) for event in proof],
+        proof=list(map(_quote, proof)),
         candidates=[str(cause) for cause in verdict.also] if verdict.confidence != "certain" else [],
-        timeline=_timeline(job, verdict),
-        knock_ons=[_told(events) for events in _by_kind(_knock_ons(job, verdict))][:_MOMENTS],
+        timeline=story.timeline(job, verdict),
+        knock_ons=story.knock_ons(job, verdict),
         harmless=list(dict.fromkeys(meaning(event) for event in job.having(Role.HARMLESS, among=job.events))),
         absent_ranks=sorted(job.ranks - job.seen_ranks) if job.seen_ranks else [],
         caught_by=next((command for command, causes in _CAUGHT_BY.items() if verdict.cause in causes.split()), None),
@@ -87,79 +90,22 @@ def _varied(events: Sequence[Event]) -> list[Event]:
     return list(distinct.values())[:_PROOFS]
 
 
-def _knock_ons(job: Job, verdict: Verdict) -> list[Event]:
-    if verdict.cause is Cause.UNKNOWN:
-        return [event for event in job.having(Role.TEARDOWN) if event is not verdict.proof[0]]
-    culprits, originals = set(verdict.culprits), set(job.originals)
-    return [
-        event
-        for event in job.troubles
-        if event.id != "traceback"
-        and event.who not in culprits
-        and (
-            event.role in (*COMPLAINTS, Role.TEARDOWN, Role.STOPPED)
-            or event.signature.generic
-            or event not in originals
-        )
-        and (event.role in COMPLAINTS or event.signature.cause is not verdict.cause or "report" in event.fields)
-    ]
-
-
-def _by_kind(events: Sequence[Event]) -> list[list[Event]]:
-    kinds: defaultdict[str, list[Event]] = defaultdict(list)
-    for event in events:
-        kinds[_deed(event)].append(event)
-    return list(kinds.values())
-
-
-def _deed(event: Event) -> str:
-    if event.role in (*COMPLAINTS, Role.TEARDOWN):
-        return meaning(event)
-    if "report" in event.fields:
-        return f"died of {event.fields['signal']}"
-    if event.role is Role.EXCEPTION:
-        return "raised an exception"
-    cause = event.signature.cause
-    return f"reported {'an error' if cause is Cause.UNKNOWN else cause}"
-
-
-def _told(alike: list[Event]) -> str:
-    return f"{names(event.who for event in alike) or 'a process'} {_deed(alike[0])}"
-
-
-def _timeline(job: Job, verdict: Verdict) -> list[Moment]:
-    """The first event of each kind, in order. The root cause is always among them."""
-    root = verdict.proof[0]
-    kinds = _by_kind([event for event in job.troubles if event.id != "traceback"])
-    firsts = {earliest(alike): alike for alike in kinds}
-    waiting, ordered = list(firsts), []
-    while waiting:
-        ordered.append(earliest(waiting))
-        waiting.remove(ordered[-1])
-    chosen = sorted(ordered, key=lambda first: root not in firsts[first])[:_MOMENTS]
-    return [
-        Moment(
-            time=first.time and first.time.clock, file=printable(first.file), line=first.line, what=_told(firsts[first])
-        )
-        for first in ordered
-        if first in chosen
-    ]
-
-
 def _warnings(job: Job, verdict: Verdict | None) -> list[Finding]:
     """One for each kind of warning, and of trouble that the job survived."""
     firsts: dict[Cause, Event] = {}
     for event in [*job.survived, *job.having(Role.WARNING, among=job.events)]:
         if event.signature.cause not in (Cause.UNKNOWN, verdict and verdict.cause):
             firsts.setdefault(event.signature.cause, event)
+    if not verdict and (strange := job.having(Role.UNRECOGNISED, among=job.events)):
+        firsts[Cause.UNKNOWN] = strange[0]
     return [
         Finding(
             check="explain.warning",
             status="warn",
             cause=cause,
-            message=_safe(meaning(event) + ("" if event.role is Role.WARNING else " The job went on after it.")),
+            message=_safe(meaning(event) + (" The job went on after it." if event in job.survived else "")),
             fix=event.signature.fix or cause.remedy,
-            evidence=Quote(file=printable(event.file), line=event.line, text=_safe(event.text)).model_dump(),
+            evidence=_quote(event).model_dump(),
         )
         for cause, event in list(firsts.items())[:_WARNINGS]
     ]

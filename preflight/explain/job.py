@@ -14,7 +14,7 @@ from preflight.model.causes import Cause
 FIRST_HAND = (Role.FAULT, Role.CRASH, Role.EXCEPTION)
 COMPLAINTS = (Role.WAITED, Role.LOST)
 
-_NO_TROUBLE = (*ASIDES, Role.WARNING, Role.HARMLESS)
+_NO_TROUBLE = (*ASIDES, Role.WARNING, Role.HARMLESS, Role.UNRECOGNISED)
 _WENT_ON = 1000
 """A job that writes this many lines without trouble has survived what came before them."""
 _IGNORED_TRACEBACK = 40
@@ -151,14 +151,21 @@ def _real(troubles: list[Event], events: list[Event]) -> list[Event]:
     # At a normal exit every process closes its connections; it is a loss if several see the same one go alone.
     one_left = len({event.fields["peer_local_rank"] for event in closings}) == 1 < len(set(map(process, closings)))
 
+    # The store's host may leave first when the job is done, and the others then complain.
+    done = any(event.id == "finished" for event in events) and all(event.id == "store-closed" for event in troubles)
+    details = {(event.file, event.line, process(event)) for event in troubles if event.signature.generic}
+    details -= {(event.file, event.line, process(event)) for event in troubles if event.id == "traceback"}
+
     def is_real(event: Event) -> bool:
+        if event.role is Role.EXCEPTION and (event.file, event.line + 1, process(event)) in details:
+            return False
         if event.role is Role.EXCEPTION or event.id == "traceback":
             return not ignored.any_in(event.file, event.line - _IGNORED_TRACEBACK, event.line)
         if event.id == "still-joining":
             return event.number("count") != event.number("world")
         return one_left or event.id != "local-peer-closed"
 
-    return list(filter(is_real, troubles))
+    return [] if done else list(filter(is_real, troubles))
 
 
 class _Lines:
@@ -194,8 +201,8 @@ def _survived(troubles: list[Event], progress: list[Event], lengths: dict[str, i
                 finished or (went_on and first_hand.any_in(file, line + _WENT_ON, end))
             )
         # Other ranks' progress may be written after an exception that ends the job.
-        if event.role is Role.EXCEPTION and next_trouble:
-            return went_on
+        if event.role is Role.EXCEPTION:
+            return went_on or (not next_trouble and finishes.any_in(file, line, end))
         return went_on or steps.any_in(file, line, next_trouble or end)
 
     return set(filter(got_over, troubles))

@@ -1,4 +1,4 @@
-"""Rules for jobs that never formed, because too many processes came."""
+"""Rules for jobs that never formed, because too many processes came, or ones that do not fit together."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from preflight.explain.events import Event
 from preflight.explain.job import Job
 from preflight.explain.lines import Who
+from preflight.explain.signatures import Role
 from preflight.explain.verdict import Verdict, rank_list
 from preflight.model.causes import Cause
 
@@ -21,13 +22,14 @@ def launched_twice(job: Job) -> Verdict | None:
     ]
     steps = [event for event in job.events if "step" in event.fields]
     exits = [event for event in job.events if event.fields.get("report") == "task-report"]
+    # Older NCCL prints its version bare, and only on rank 0.
+    one_host = len({event.who.host for event in job.named("nccl-started")}) == 1
+    roots = [event for event in job.named("nccl-banner") if one_host and event.who.pid is None]
     signs = {
         "srun started srun": job.named("nested-srun")[:1],
         "several steps of one job were running": _twice(steps, lambda event: event.fields["step"].partition(".")[0]),
         "one task ended twice": _twice(exits, lambda event: (event.who.host, event.who.task)),
-        "two processes on one host were each rank 0": _twice(job.named("nccl-banner"), lambda event: event.file)
-        if len({event.who.host for event in job.named("nccl-started")}) == 1
-        else [],
+        "two processes on one host were each rank 0": _twice(roots, lambda event: event.file),
     }
     shown = {sign: events for sign, events in signs.items() if events}
     if not failures or len(shown) < 2:
@@ -72,11 +74,21 @@ def _same_ranks_on_each_node(job: Job) -> Verdict | None:
     return Verdict(
         Cause.RANK_DUPLICATE,
         "likely",
-        f"The logs show {rank_list(ranks)} joining twice and {rank_list(never)} never, as when nodes share a node rank.",
+        f"The logs show {rank_list(ranks)} joining twice and {rank_list(never)} never: two nodes may share a rank.",
         twice,
         [Who(rank=rank) for rank in ranks],
         [Cause.LAUNCHED_TWICE],
     )
+
+
+def versions_differ(job: Job) -> Verdict | None:
+    """NCCL failed, and its processes announced different versions."""
+    banners = {event.fields["version"]: event for event in job.named("nccl-banner")}
+    failures = job.having(Role.VAGUE, Role.LOST)
+    if len(banners) < 2 or not failures or job.named("group-formed"):
+        return None
+    message = f"The ranks run different versions of NCCL: {', '.join(sorted(banners)[:4])}."
+    return Verdict(Cause.VERSION_MISMATCH, "likely", message, [*banners.values(), failures[0]])
 
 
 def _twice(events: Iterable[Event], key: Callable[[Event], Hashable]) -> list[Event]:

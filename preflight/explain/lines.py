@@ -56,13 +56,14 @@ _PREFIXES = (
     r"(?!slurmstepd)(?P<host5>(?=[a-z.]{0,63}[\d-])[a-z0-9][a-z0-9.-]{1,63}):(?: |$)",  # pdsh
     r"(?P<host6>[a-z][\w.-]{0,63}[-_]\d{1,4}) {1,40}\|",  # docker compose
     rf"\[?(?:{_STAMP}|{_CLOCK})\]?:?",
-    r"\[ {0,8}\d{1,9}\.\d{6}\]",  # dmesg
+    r"\[ {0,8}\+?\d{1,9}\.\d{6}\]",  # dmesg
     r"std(?:out|err) [FP] ",  # container runtimes
     r"\[?(?:ERROR|CRITICAL|FATAL)\]? |\[[\w.]{1,60}\.py:\d{1,6}\]|[>|E-] |\[[\d;]{1,12}m|\{\"log\":\"",
 )
 _PREFIX = re.compile(r"[\s\0\ufeff]*(?:" + "|".join(_PREFIXES) + ")")
 _TIME = re.compile(
-    rf"(?:(?<!\d)(?:\d{{4}}[-/])?(\d\d)[-/](\d\d)(?:/\d{{4}})?[ T_]|\b[IWEF](\d\d?)(\d\d) |({_MONTH}) ([ \d]\d) )({_CLOCK})"
+    r"(?:(?<!\d)(?:\d{4}[-/])?(\d\d)[-/](\d\d)(?:/\d{4})?[ T_]"
+    rf"|\b[IWEF](\d\d?)(\d\d) |({_MONTH}) ([ \d]\d) )({_CLOCK})"
 )
 _NCCL = re.compile(_NCCL_PROCESS)
 # In any group but the default one, the number is a place in that group.

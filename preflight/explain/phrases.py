@@ -31,6 +31,7 @@ FIELDS = {
     "absent": _NUMBERS,
     "private": r"(?:::ffff:)?(?:127\.[\d.]{5,11}|172\.17\.0\.\d{1,3}|172\.(?:1[89]|2\d)\.0\.1|192\.168\.122\.1"
     r"|169\.254\.[\d.]{3,7}|fe80:[\w:%.-]{1,60}|::1)(?![\d.])",
+    "virtual": r"(?<=[\] ])(?:docker|virbr|br-|veth|cni|flannel|cali|tun|tailscale|lxc|lxd|vmnet|usb|idrac)[\w.-]{0,15}(?=:)",
     # How a process ended.
     "code": r"-?\d{1,3}(?!\d)",
     "signal": r"\d{1,2}(?!\d)|SIG[A-Z0-9]{2,6}|Killed|Terminated|Aborted|Segmentation fault|Bus error|Hangup|Interrupt"
@@ -41,7 +42,7 @@ FIELDS = {
     "count": _NUMBER,
     "member": _NUMBER,
     "step": r"\d{1,12}\.\d{1,6}",
-    "group": r"\w{1,64}",
+    "version": r"\d{1,2}\.\d{1,3}\.\d{1,3}",
     "seq": r"\d{1,12}",
     "op": r"\w{1,40}",
     "size": r"\d{1,20}",
@@ -101,7 +102,8 @@ def _token_pattern(token: str) -> str:
     if _TOKEN.fullmatch(token):
         name = token[1:-1]
         return f"(?:{FIELDS[name]})" if name.startswith("_") else f"(?P<{name}>{FIELDS[name]})"
-    return re.escape(token) + (r"(?!\d)" if token[-1].isdigit() else "")
+    # Pasting into a browser or an editor curls quotes.
+    return re.escape(token).replace("'", "['\"\u2018\u2019]") + (r"(?!\d)" if token[-1].isdigit() else "")
 
 
 class Index(Generic[T]):

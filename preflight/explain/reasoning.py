@@ -24,6 +24,7 @@ def diagnose(job: Job) -> Verdict | None:
         _own_crash,
         joining.rank_taken_twice,
         _symptom,
+        joining.versions_differ,
         _unexplained_error,
         waiting.mismatch,
         waiting.stall,
@@ -31,7 +32,11 @@ def diagnose(job: Job) -> Verdict | None:
         _generic_error,
         _only_teardown,
     )
-    return next((verdict for rule in rules if (verdict := rule(job))), None)
+    verdict = next((verdict for rule in rules if (verdict := rule(job))), None)
+    if verdict and verdict.cause is Cause.UNKNOWN:
+        # These may mean something to the reader, or to a search engine.
+        return replace(verdict, proof=[*verdict.proof[:3], *job.having(Role.UNRECOGNISED, among=job.events)[:2]])
+    return verdict
 
 
 def _stopped_from_outside(job: Job) -> Verdict | None:

@@ -96,8 +96,9 @@ class _Scanner:
         return (at for at in places if self._spent[hash(shapes[at])] < MOST_ALIKE or at == last[shapes[at]])
 
     def _spend(self, shape: bytes, found: list[Event], file: str) -> None:
-        self._spent[hash(shape)] += 1 if found else _MISS_COST
-        if self._spent[hash(shape)] >= MOST_ALIKE and any(event.role not in ASIDES for event in found):
+        telling = any(event.role not in (Role.PROGRESS, Role.UNRECOGNISED, Role.HARMLESS) for event in found)
+        self._spent[hash(shape)] += 1 if telling else _MISS_COST
+        if self._spent[hash(shape)] >= MOST_ALIKE and telling and found[0].role not in ASIDES:
             self._thin(found[0], file)
 
     def _thin(self, event: Event, file: str) -> None:

@@ -17,8 +17,8 @@ _UNEVEN = ("SEND", "RECV", "ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER")
 """Operations whose size may rightly differ between ranks."""
 _FIRST_COLLECTIVES = 3
 _STALL_FIX = (
-    "While it hangs, run `py-spy dump --pid PID` on the rank that is not in a collective. The usual reasons are a "
-    "dataloader short of memory, /dev/shm or cores, and work that only one rank does (saving, evaluating, preparing data)."
+    "While it hangs, run `py-spy dump --pid PID` on the rank that is not in a collective.\n"
+    "Check the dataloader's budget of memory, /dev/shm and cores, and any work that only one rank does."
 )
 
 
@@ -32,8 +32,9 @@ def mismatch(job: Job) -> Verdict | None:
     for event in job.having(Role.WAITED):
         if (rank := event.who.rank) is not None and event.fields.get("op") not in (None, "SEND", "RECV"):
             # The group is on a later line, which a rank may not live to print.
-            named = groups[event.fields["seq"]]
-            calls[event.fields["seq"], named.get(rank, next(iter(named.values()), None))].setdefault(rank, event)
+            seq = event.fields.get("seq", "")
+            named = groups[seq]
+            calls[seq, named.get(rank, next(iter(named.values()), None))].setdefault(rank, event)
     for by_rank in calls.values():
         sized = all("size" in event.fields for event in by_rank.values())
         kinds: defaultdict[str, list[Event]] = defaultdict(list)
@@ -52,7 +53,7 @@ def _mismatch_verdict(kinds: dict[str, list[Event]]) -> Verdict:
     return Verdict(
         Cause.COLLECTIVE_MISMATCH,
         "likely",
-        f"The timeout hides a mismatch. As collective {most[0].fields['seq']}, {told}.",
+        f"The timeout hides a mismatch. At the same point, {told}.",
         [events[0] for events in kinds.values()],
         [event.who for event in odd],
     )
@@ -135,7 +136,7 @@ def _everyone_waited(timeouts: list[Event]) -> Verdict:
     return Verdict(
         Cause.UNKNOWN,
         "undecided",
-        "Every rank timed out or lost its peers, so none stands out: they waited in different places, or no data moved.",
+        "Every rank timed out or lost a peer, so none stands out: they waited in different places, or no data moved.",
         timeouts,
         also=[*paths, *others] if early else [*others, *paths],
         fix="Run with TORCH_DISTRIBUTED_DEBUG=DETAIL to compare the calls, and with NCCL_DEBUG=WARN for the network.",
@@ -157,9 +158,11 @@ def loss(job: Job) -> Verdict | None:
         return None
     verdict = Verdict(Cause.RANK_CRASHED, "likely", "", losses, also=[Cause.HOST_OOM, Cause.PEER_UNREACHABLE])
     lost = _sentence(f"{names(event.who for event in losses) or 'a rank'} lost a peer")
-    if (rank := _sole_silent_rank(job)) is not None:
-        culprit = Who(rank=rank, host=job.host_of(rank))
-    elif not (culprit := _first_lost(job, losses)):
+    rank = _sole_silent_rank(job)
+    # A rank that its launcher had to stop was still alive.
+    if rank in {event.who.rank for event in job.named("terminated")}:
+        rank = None
+    if not (culprit := _first_lost(job, losses) if rank is None else Who(rank=rank, host=job.host_of(rank))):
         peers = Counter(event.fields["peer"] for event in losses if "peer" in event.fields)
         hint = f" The lines name {clipped(', '.join(peers), 80)}, which may be victims too." if peers else ""
         return replace(verdict, confidence="possible", message=f"{lost} that had already gone. {_unseen(job)}{hint}")

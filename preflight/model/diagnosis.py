@@ -12,6 +12,8 @@ class Quote(Record):
 
     file: str
     line: int
+    who: str
+    """The process that the line is from or about, where the logs tell."""
     text: str
 
 

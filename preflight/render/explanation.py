@@ -29,8 +29,9 @@ def screen(findings: Sequence[Finding], colour: bool = False) -> str:
         elif finding.status == "pass":
             lines.append(Line(("pass", "pass"), " ", finding.message))
         elif finding.status == "warn":
-            where = _place(Quote.model_validate(finding.evidence))
-            lines.append(_fitted(("warn", "warn"), f" {finding.cause}, {where}: {finding.message}"))
+            quote = Quote.model_validate(finding.evidence)
+            lines.append(_fitted(("warn", "warn"), f" {finding.cause}: {finding.message}"))
+            lines.append(_fitted((f"  {_place(quote, _shared_folder([quote]))}  ", "dim"), _said(quote)))
     notes = [finding.message for finding in findings if finding.status == "skip"]
     lines += [Line(("skip", "skip"), " ", _tail(note, 2 * COLUMNS - 5)) for note in notes[:_NOTES]]
     if len(notes) > _NOTES:
@@ -42,14 +43,15 @@ def _failure_lines(finding: Finding) -> list[Line]:
     evidence = Evidence.model_validate(finding.evidence)
     # finding_lines lists the candidates itself where nobody is blamed.
     others = evidence.candidates if finding.ranks or finding.hosts else []
+    shared = _shared_folder([*evidence.proof, *evidence.timeline])
     lines = [
         *finding_lines(finding),
         _fitted("  How sure: ", _HOW_SURE[evidence.confidence] + (f". Or: {', '.join(others)}" if others else "")),
         Line(),
-        *_section("Evidence", [(_place(quote), quote.text) for quote in evidence.proof]),
+        *_section("Evidence", [(_place(quote, shared), _said(quote)) for quote in evidence.proof]),
     ]
     if len(evidence.timeline) > 1:
-        lines += _section("Timeline", [(_place(moment), _happening(moment)) for moment in evidence.timeline])
+        lines += _section("Timeline", [(_place(moment, shared), _happening(moment)) for moment in evidence.timeline])
     for title, items in (("Knock-ons: ", evidence.knock_ons), ("Harmless: ", evidence.harmless)):
         if items:
             lines.append(Line((title, "bold"), clipped("; ".join(items), 2 * COLUMNS - len(title))))
@@ -63,6 +65,10 @@ def _section(title: str, rows: list[tuple[str, str]]) -> list[Line]:
     return [Line((title, "bold")), *(_fitted((f"  {place:<{width}}  ", "dim"), text) for place, text in rows), Line()]
 
 
+def _said(quote: Quote) -> str:
+    return f"{quote.who}: {quote.text}" if quote.who else quote.text
+
+
 def _happening(moment: Moment) -> str:
     return f"{moment.time}  {moment.what}" if moment.time else moment.what
 
@@ -74,10 +80,14 @@ def _next_time(finding: Finding, evidence: Evidence) -> Line:
     return Line((f"To {aim} first: ", "bold"), (evidence.caught_by, "fix"))
 
 
-def _place(at: Quote | Moment) -> str:
-    name = "stdin" if at.file == "-" else at.file
-    while len(name) > _LONGEST_PATH and os.sep in name:
-        name = name.partition(os.sep)[2]
+def _shared_folder(places: list[Quote | Moment]) -> str:
+    """The folder that all the files are in, which the screen has no room to repeat."""
+    head, separator, _ = os.path.commonprefix([place.file for place in places]).rpartition(os.sep)
+    return head + separator
+
+
+def _place(at: Quote | Moment, folder: str) -> str:
+    name = "stdin" if at.file == "-" else at.file.removeprefix(folder)
     return f"{_tail(name, _LONGEST_PATH)}:{at.line}"
 
 

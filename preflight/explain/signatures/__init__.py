@@ -39,6 +39,8 @@ class Role(Enum):
     VAGUE = auto()
     """A failure that does not show its cause."""
     EXCEPTION = auto()
+    UNRECOGNISED = auto()
+    """Looks like an error, but healthy jobs print such lines too."""
     CLUE = auto()
     """Nothing by itself, but it decides the signatures that it `explains`."""
     PROGRESS = auto()
