@@ -14,7 +14,8 @@ PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 # Only what slurmd says of this node and its GPUs gets through. -I ignores PYTHON* and the user's site-packages.
 isolated_python() {
-    env -i PATH="$PATH" SLURMD_NODENAME="$SLURMD_NODENAME" SLURM_JOB_ID="$SLURM_JOB_ID" \
+    env -i PATH="$PATH" SLURMD_NODENAME="$SLURMD_NODENAME" SLURM_SCRIPT_CONTEXT="$SLURM_SCRIPT_CONTEXT" \
+        ${SLURM_JOB_GPUS:+"SLURM_JOB_GPUS=$SLURM_JOB_GPUS"} \
         ${SLURM_CONF:+"SLURM_CONF=$SLURM_CONF"} \
         ${CUDA_VISIBLE_DEVICES:+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"} \
         "$PYTHON" -I "$@"

@@ -13,7 +13,7 @@ from preflight.model.text import counted
 EXPORTED_RANK = Check("launch.exported-rank", "Does an exported RANK agree with the rank that srun gave the task?")
 
 # Not prolog_task: ordinary tasks inherit that one from a TaskProlog.
-_NODE_HOOKS = ("prolog_slurmd", "epilog_slurmd")
+NODE_HOOKS = ("prolog_slurmd", "epilog_slurmd")
 
 
 def step_id(env: Variables) -> str:
@@ -94,7 +94,7 @@ def outside_step(env: Variables) -> bool:
 
 def read_outside_step(env: Variables) -> Launch:
     """One process, although a batch script's variables call it rank 0 of SLURM_NTASKS."""
-    if env.get("SLURM_SCRIPT_CONTEXT") in _NODE_HOOKS:
+    if env.get("SLURM_SCRIPT_CONTEXT") in NODE_HOOKS:
         message = "A Slurm prolog has no ranks, so only this node is checked, and any failure would drain it."
         return local.alone(env, ALLOCATION.warned(Cause.ENV_MISSING, message, fix="preflight node --drain"))
     nodes = env.number("SLURM_JOB_NUM_NODES") or 1
