@@ -1,8 +1,14 @@
 """The job as the roll call finds it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
+from preflight.model.figures import Figures
+from preflight.model.findings import Finding
 from preflight.model.report import Backend
+
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -44,3 +50,20 @@ class Seat:
     @property
     def ranks(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(place.rank for place in self.places))
+
+
+@dataclass(frozen=True)
+class Ruling(Generic[R]):
+    """The leader's answer to one round of facts."""
+
+    findings: Sequence[Finding] = ()
+    """Every task gets these, so they must be few."""
+    replies: Sequence[R] = ()
+    """One for each task, in the order of their facts."""
+    figures: Figures | None = None
+    """Kept by the leader."""
+
+
+def blaming(seats: Sequence[Seat]) -> dict[str, Any]:
+    """The `ranks` and `hosts` arguments of a finding that blames these tasks."""
+    return {"ranks": [rank for seat in seats for rank in seat.ranks], "hosts": [seat.host for seat in seats]}

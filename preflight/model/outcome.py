@@ -23,8 +23,6 @@ class Ending:
     """If it died. Negative for a signal."""
     stopped: bool = False
     """The kernel showed the process as stopped."""
-    left_behind: int | None = None
-    """Its pid, if it could not be killed."""
 
     def __str__(self) -> str:
         if self.how == "raised":
@@ -33,8 +31,7 @@ class Ending:
             code = self.exit_code or 0
             return f"{f'died of {signal_name(-code)}' if code < 0 else f'exited with code {code}'} during '{self.step}'"
         state = "was stopped (SIGSTOP or a debugger)" if self.stopped else f"made no progress for {self.idle_s:.0f} s"
-        stuck = f", and process {self.left_behind} cannot be killed" if self.left_behind else ""
-        return f"{state} during '{self.step}'{stuck}"
+        return f"{state} during '{self.step}'"
 
 
 @dataclass(frozen=True)

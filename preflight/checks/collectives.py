@@ -1,0 +1,237 @@
+"""Did the group work? If not, which rank broke it?"""
+
+import shlex
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from preflight.checks.localise import Fault, Pair, localise
+from preflight.model.causes import Cause
+from preflight.model.collectives import Result, Switch
+from preflight.model.findings import Check, Finding
+from preflight.model.report import Backend
+from preflight.model.text import clipped, counted, host_ranges, ranks_text, size_text
+
+GROUP = Check("collectives.group", "Does the process group form, and finish its all-reduces?")
+VALUES = Check("collectives.values", "Is every element of every sum right?")
+AGAIN = Check("collectives.reform", "Can the group be destroyed and formed again in one process?")
+
+SWITCHES: dict[Backend, tuple[Switch, ...]] = {
+    "nccl": (
+        Switch(
+            {"NCCL_P2P_DISABLE": "1"},
+            Cause.P2P_BROKEN,
+            "local GPUs then copy through host memory, several times slower than NVLink",
+        ),
+        Switch(
+            {"NCCL_SHM_DISABLE": "1"}, Cause.SHM_TOO_SMALL, "local GPUs without P2P then talk over the network stack"
+        ),
+        Switch(
+            {"NCCL_CUMEM_ENABLE": "0", "NCCL_CUMEM_HOST_ENABLE": "0"},
+            Cause.UNKNOWN,
+            "NCCL then needs more /dev/shm, and may lose NVLS",
+        ),
+        Switch({"NCCL_IB_DISABLE": "1"}, Cause.IB_ERROR, "hosts then talk over TCP, often ten times slower"),
+    ),
+    "gloo": (Switch({"GLOO_DEVICE_TRANSPORT": "TCP"}, Cause.UNKNOWN, "gloo then uses plain TCP, its default"),),
+}
+_DEFAULTS = {"GLOO_DEVICE_TRANSPORT": "TCP"}
+
+# What a rank can say only of itself. A failed connection, say, is as often the other end's fault.
+_OWN_CAUSES = frozenset(
+    {
+        *(
+            Cause.SOFTWARE_BROKEN,
+            Cause.DRIVER_MISMATCH,
+            Cause.GPU_ARCH_UNSUPPORTED,
+            Cause.GPU_MISSING,
+            Cause.GPU_ORDINAL,
+        ),
+        *(Cause.DUPLICATE_GPU, Cause.GPU_BUSY, Cause.GPU_HARDWARE, Cause.GPU_OOM, Cause.FABRIC_MANAGER),
+        *(Cause.NO_INTERFACE, Cause.SHM_TOO_SMALL, Cause.HOST_OOM, Cause.MEMLOCK_LIMIT, Cause.FD_LIMIT),
+    }
+)
+
+
+def untried_switches(backend: Backend, settings: Mapping[str, str]) -> list[int]:
+    """The switches that would change something."""
+    current = _DEFAULTS | dict(settings)
+    return [number for number, switch in enumerate(SWITCHES[backend]) if not switch.settings.items() <= current.items()]
+
+
+def passed(backend: Backend, ranks: int, largest: int) -> list[Finding]:
+    return [
+        GROUP.passed(f"{backend} group of {counted(ranks, 'rank')} formed"),
+        VALUES.passed(f"sums are exact up to {size_text(largest)}" if largest else "sums are exact"),
+        AGAIN.passed("destroyed and formed again"),
+    ]
+
+
+def _who(results: Sequence[Result]) -> dict[str, Any]:
+    return {"ranks": [result.member.rank for result in results], "hosts": [result.host for result in results]}
+
+
+def _check_for(result: Result) -> Check:
+    if result.ending is None:
+        return VALUES
+    return AGAIN if "destroy" in result.ending.step or "again" in result.ending.step else GROUP
+
+
+def _log(result: Result) -> list[str]:
+    lines = [result.clue.line if result.clue else "", result.warning]
+    return [clipped(line, 300) for line in dict.fromkeys(lines) if line]
+
+
+def dead_or_frozen(results: Sequence[Result], timeout: float) -> list[Finding]:
+    """Ranks that the kernel or their own progress marks convict. No further test is needed, and none would help."""
+    endings = [(result, result.ending) for result in results if result.ending]
+    dead = [(result, ending) for result, ending in endings if ending.how == "died"]
+    # Losing a peer can make gloo and NCCL abort, so an abort beside another death is a knock-on.
+    dead = [(result, ending) for result, ending in dead if ending.exit_code != -signal.SIGABRT] or dead
+    frozen = [
+        (result, ending)
+        for result, ending in endings
+        if ending.stopped
+        or (ending.how in ("timed-out", "cancelled") and not ending.waiting and ending.idle_s > timeout / 2)
+    ]
+    findings = []
+    for result, ending in dead or frozen:
+        clue = result.clue if result.clue and result.clue.cause in _OWN_CAUSES else None
+        cause = clue.cause if clue else Cause.RANK_CRASHED if dead else Cause.RANK_STALLED
+        message = f"The rank {ending}{'' if dead else ', while the others waited for it'}."
+        details = _who([result]) | {"step": ending.step, "exit_code": ending.exit_code, "log": _log(result)}
+        findings.append(_check_for(result).failed(cause, message, fix=clue.fix if clue else None, **details))
+    return findings
+
+
+def own_errors(results: Sequence[Result]) -> list[Finding]:
+    """Errors that can only be the fault of the rank that had them."""
+    findings = []
+    for result in results:
+        ending, clue = result.ending, result.clue
+        if ending and clue and clue.cause in _OWN_CAUSES:
+            message = f"{clue.cause.meaning} It showed during '{ending.step}'."
+            findings.append(
+                _check_for(result).failed(clue.cause, message, fix=clue.fix, log=_log(result), **_who([result]))
+            )
+        elif ending and ending.how == "raised" and not ending.waiting:
+            message = f"The rank {clipped(str(ending), 400)}."
+            findings.append(_check_for(result).failed(Cause.RANK_CRASHED, message, log=_log(result), **_who([result])))
+    return findings
+
+
+def by_group(results: Sequence[Result]) -> list[list[Result]]:
+    groups: dict[int, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.member.group, []).append(result)
+    return list(groups.values())
+
+
+def _first_hand(results: Sequence[Result]) -> list[Result]:
+    """Those that failed by themselves, the most telling first."""
+    failed = [
+        result for result in results if not result.ok and not (result.ending and result.ending.how == "cancelled")
+    ]
+    return sorted(
+        failed,
+        key=lambda result: (not result.clue, not result.warning, bool(result.ending and not result.ending.error)),
+    )
+
+
+def _pair(group: Sequence[Result]) -> Pair:
+    return group[0].member.rank, group[1].member.rank
+
+
+def fault_among(rounds: Sequence[Sequence[Result]], bad: Callable[[Sequence[Result]], bool]) -> Fault:
+    """Who the small groups point at. A rank that fails even alone, where others do not, needs no more proof."""
+    groups = [group for results in rounds for group in by_group(results)]
+    alone = [group for group in groups if len(group) == 1]
+    if 0 < len(failed_alone := [group[0].member.rank for group in alone if bad(group)]) < len(alone):
+        return Fault(culprits=failed_alone)
+    pairs = [group for group in groups if len(group) == 2]
+    return localise([_pair(group) for group in pairs], [_pair(group) for group in pairs if bad(group)])
+
+
+def pointed_at(fault: Fault, hosts: Mapping[int, str]) -> tuple[str, dict[str, Any]]:
+    """A sentence on what the small groups showed, and the blame that follows from it."""
+
+    def named(ranks: Sequence[int]) -> str:
+        return f"{ranks_text(ranks)} on {host_ranges(hosts[rank] for rank in ranks)}"
+
+    if ranks := fault.culprits:
+        return f"Small groups fail only with {named(ranks)}.", {
+            "ranks": ranks,
+            "hosts": [hosts[rank] for rank in ranks],
+        }
+    if ranks := sorted({rank for link in fault.links for rank in link}):
+        pairs = ", ".join(f"{one} and {other}" for one, other in fault.links[:4])
+        return f"Of the pairs of ranks, only {pairs} fail.", {"ranks": ranks, "hosts": [hosts[rank] for rank in ranks]}
+    if sides := fault.sides or [[rank] for rank in fault.undecided[:8]]:
+        return "Small groups fail too, and cannot tell which side is at fault.", {
+            "candidates": [named(side) for side in sides]
+        }
+    return "No small group shows the fault.", {}
+
+
+def group_failed(results: Sequence[Result], rounds: Sequence[Sequence[Result]] | None) -> Finding:
+    """A failure that names nobody by itself. `rounds` are the small groups' results; None if each node was alone."""
+    failed = _first_hand(results)
+    first = failed[0]
+    wrong = first.work.wrong if first.work else None
+    if wrong:
+        cause, what = (
+            Cause.WRONG_RESULT,
+            f"An all-reduce of {size_text(wrong.bytes)} gave {wrong.got} for {wrong.expected:g} at element {wrong.position}.",
+        )
+    else:
+        cause, what = (
+            first.clue.cause if first.clue else Cause.UNKNOWN,
+            f"The group failed: a rank {clipped(str(first.ending), 400)}.",
+        )
+    if rounds is None:
+        groups = {result.member.group for result in failed}
+        shown, blame = (
+            "It fails within one node.",
+            _who([result for result in results if result.member.group in groups]),
+        )
+    else:
+        fault = fault_among(rounds, lambda group: not all(result.ok for result in group))
+        shown, blame = pointed_at(fault, {result.member.rank: result.host for result in results})
+        if cause == Cause.UNKNOWN and (fault.links or fault.sides):
+            cause = Cause.PEER_UNREACHABLE
+        elif cause == Cause.UNKNOWN and fault.culprits:
+            cause = (
+                Cause.RANK_CRASHED
+                if first.ending and first.ending.error and first.member.rank in fault.culprits
+                else Cause.RANK_STALLED
+            )
+        if not blame and len(failed) < len(results):
+            blame = {
+                "candidates": [
+                    f"rank {result.member.rank} on {result.host}, which saw it first" for result in failed[:4]
+                ]
+            }
+    fix = (
+        first.clue.fix
+        if first.clue
+        else "Read the task-*.log files beside the reports."
+        if cause == Cause.UNKNOWN
+        else None
+    )
+    return _check_for(first).failed(cause, f"{what} {shown}", fix=fix, log=_log(first), **blame)
+
+
+def worked_around(finding: Finding, switch: Switch) -> Finding:
+    """The failure stands, and the switch becomes its fix."""
+    exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in switch.settings.items())
+    vague = finding.cause in (Cause.UNKNOWN, Cause.RANK_STALLED, Cause.RANK_CRASHED, Cause.PEER_UNREACHABLE)
+    cause = switch.cause if vague and switch.cause != Cause.UNKNOWN else finding.cause
+    lasting = finding.fix if cause == finding.cause else switch.cause.remedy
+    return finding.model_copy(
+        update={
+            "cause": cause,
+            "message": f"{finding.message} A fresh attempt with {exports} worked: {switch.cost}.",
+            "fix": f"export {exports}" + ("" if cause == Cause.UNKNOWN else f"  # or, for good: {lasting}"),
+            "evidence": finding.evidence | {"workaround": switch.settings},
+        }
+    )

@@ -1,0 +1,191 @@
+"""What the choice of interface and the tests between hosts amount to."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from preflight.checks.localise import Fault, Pair, localise
+from preflight.model.causes import Cause
+from preflight.model.findings import Check, Finding, as_warning
+from preflight.model.job import Seat, blaming
+from preflight.model.network import Address, Failure, Offer, Selection
+from preflight.model.text import counted, host_ranges
+
+SELECTION = Check("interface.selection", "Will the backend choose an interface that the other hosts can reach?")
+PATHS = Check("interface.paths", "Can hosts connect to each other, both ways, with small and large payloads?")
+SPEED = Check("interface.speed", "Is any host or link far slower than the others?")
+
+_NAMES = {"nccl": "NCCL", "gloo": "gloo"}
+_FAILURES: dict[Failure, str] = {
+    "filtered": "get no reply",
+    "refused": "are refused",
+    "host-down": "find no host",
+    "no-route": "have no route",
+    "wrong-host": "reach a different host",
+    "large-lost": "carry small payloads but lose large ones",
+}
+
+
+@dataclass(frozen=True)
+class End:
+    """The tasks of one network that chose one address. The first makes and answers the probes for all."""
+
+    seats: Sequence[Seat]
+    offer: Offer
+
+    @property
+    def host(self) -> str:
+        return self.seats[0].host
+
+    @property
+    def address(self) -> Address | None:
+        return next(iter(self.offer.selection.chosen), None)
+
+
+def setting_for(selection: Selection, address: Address) -> str:
+    if selection.backend == "gloo":
+        return f"export GLOO_SOCKET_IFNAME={shlex.quote(address.interface)}"
+    comm_id = "; unset NCCL_COMM_ID" if "NCCL_COMM_ID" in selection.reason else ""
+    return f"export NCCL_SOCKET_IFNAME=={shlex.quote(address.interface)}{comm_id}"
+
+
+def chosen(selection: Selection) -> Finding:
+    names = ", ".join(address.interface for address in selection.chosen)
+    nccl = "" if selection.backend == "nccl" else f"; NCCL would use {', '.join(selection.nccl) or 'none'}"
+    message = f"{_NAMES[selection.backend]} uses {names}{nccl}"
+    return SELECTION.passed(message, headline=True, **_evidence(selection))
+
+
+def _evidence(selection: Selection) -> dict[str, Any]:
+    addresses = [address.ip for address in selection.chosen]
+    return {"nccl": list(selection.nccl), "addresses": addresses, "reason": selection.reason}
+
+
+def flaws(ends: Mapping[int, End]) -> dict[int, str]:
+    """Addresses that cannot work between hosts, known without a test."""
+    networks: dict[str, set[str]] = {}
+    for end in ends.values():
+        networks.setdefault(end.address.ip if end.address else "", set()).add(end.offer.network)
+    found = {}
+    for task, end in ends.items():
+        if not end.address:
+            found[task] = "none"
+        elif end.address.parsed.is_loopback:
+            found[task] = "which is loopback"
+        elif not end.address.running:
+            found[task] = "which is down"
+        elif len(networks[end.address.ip]) > 1:
+            found[task] = f"an address that {len(networks[end.address.ip])} hosts all have"
+    return found
+
+
+def looks_wrong(address: Address) -> str:
+    """Such an interface may well work, so this only explains a failure."""
+    return "a bridge" if address.bridge else "link-local" if address.parsed.is_link_local else ""
+
+
+def bad_choice(end: End, flaw: str, working: Address | None, tested: bool) -> Finding:
+    selection, name = end.offer.selection, _NAMES[end.offer.selection.backend]
+    details = blaming(end.seats) | _evidence(selection)
+    instead = f" {working.interface} works." if working and tested else ""
+    fix = setting_for(selection, working) if working else None
+    if not end.address:
+        present = ", ".join(address.interface for address in selection.others) or "only loopback"
+        message = (
+            f"{name} will find no interface: {selection.reason} matches none, and the host has {present}.{instead}"
+        )
+        return SELECTION.failed(Cause.NO_INTERFACE, message, fix=fix, **details)
+    message = f"{name} will use {end.address}, {flaw}. It goes by {selection.reason}.{instead}"
+    return SELECTION.failed(Cause.WRONG_INTERFACE, message, fix=fix, **details)
+
+
+def dead_extras(end: End, extras: Sequence[Address]) -> Finding:
+    assert end.address
+    selection, names = end.offer.selection, ", ".join(address.interface for address in extras)
+    message = f"{_NAMES[selection.backend]} may also send data over {names}, which other hosts cannot reach; that can hang a job."
+    fix = setting_for(selection, end.address)
+    return SELECTION.warned(Cause.WRONG_INTERFACE, message, fix=fix, **blaming(end.seats), **_evidence(selection))
+
+
+def _hosts(ends: Mapping[int, End], tasks: Sequence[int]) -> str:
+    return host_ranges(ends[task].host for task in tasks)
+
+
+def _blame(ends: Mapping[int, End], tasks: Sequence[int]) -> dict[str, Any]:
+    return blaming([seat for task in tasks for seat in ends[task].seats])
+
+
+def _suspects(ends: Mapping[int, End], fault: Fault, failed: Sequence[Pair]) -> list[tuple[str, bool, dict[str, Any]]]:
+    """For each part of a fault: where it is, whether that is a whole host, and the blame."""
+    parts = []
+    if fault.culprits:
+        parts.append(
+            (f"between {_hosts(ends, fault.culprits)} and every host tried", True, _blame(ends, fault.culprits))
+        )
+    for link in fault.links[:8]:
+        ways = [pair for pair in (link, link[::-1]) if pair in failed]
+        one, other = (ends[task].host for task in ways[0])
+        where = f"between {one} and {other}" if len(ways) == 2 else f"from {one} to {other} (not the other way)"
+        parts.append((where, False, _blame(ends, link)))
+    if rest := fault.links[8:]:
+        parts.append(
+            (f"on {counted(len(rest), 'further link')}", False, _blame(ends, [task for link in rest for task in link]))
+        )
+    if fault.sides:
+        sides = [_hosts(ends, side) for side in fault.sides[:4]]
+        parts.append(
+            (
+                f"across a partition, {' | '.join(sides)},",
+                False,
+                {"candidates": [f"the uplink of {side}" for side in sides]},
+            )
+        )
+    if fault.undecided:
+        candidates = [*(ends[task].host for task in fault.undecided[:8]), "the network between them"]
+        where = f"among {_hosts(ends, fault.undecided)} (no test can tell which is at fault)"
+        parts.append((where, False, {"candidates": candidates}))
+    return parts
+
+
+def broken_paths(ends: Mapping[int, End], tested: Sequence[Pair], failures: Mapping[Pair, Failure]) -> list[Finding]:
+    findings = []
+    for cause, large in ((Cause.PEER_UNREACHABLE, False), (Cause.MTU_MISMATCH, True)):
+        failed = {pair: failure for pair, failure in failures.items() if (failure == "large-lost") == large}
+        if not failed:
+            continue
+        other_kind = {frozenset(pair) for pair in failures.keys() - failed.keys()} - set(map(frozenset, failed))
+        fault = localise([pair for pair in tested if frozenset(pair) not in other_kind], failed)
+        how = _FAILURES[Counter(failed.values()).most_common(1)[0][0]]
+        mtus = sorted({address.mtu for pair in failed for task in pair if (address := ends[task].address)})
+        mtu = (
+            f" The hosts' MTU is {' and '.join(map(str, mtus))}, and something on the way carries less."
+            if large
+            else ""
+        )
+        for where, _, blame in _suspects(ends, fault, list(failed)):
+            findings.append(PATHS.failed(cause, f"Connections {where} {how}.{mtu}", **blame))
+    return findings
+
+
+def slow_paths(
+    ends: Mapping[int, End], rates: Mapping[Pair, float], slow: Sequence[Pair], usual: float, crippling: bool
+) -> list[Finding]:
+    findings = []
+    rate = min(rates[pair] for pair in slow)
+    for where, whole_host, blame in _suspects(ends, localise(rates, slow), slow):
+        message = f"TCP {where} runs at {_rate_text(rate)}, in three tries, against {_rate_text(usual)} elsewhere."
+        finding = SPEED.failed(Cause.SLOW_HOST if whole_host else Cause.SLOW_LINK, message, **blame)
+        findings.append(finding if crippling else as_warning(finding))
+    return findings
+
+
+def even_speed(rates: Mapping[Pair, float]) -> Finding:
+    return SPEED.passed(
+        f"{_rate_text(min(rates.values()))} to {_rate_text(max(rates.values()))} between hosts, on one stream"
+    )
+
+
+def _rate_text(gbit_per_s: float) -> str:
+    return f"{gbit_per_s:.1f} Gbit/s" if gbit_per_s >= 1 else f"{gbit_per_s * 1000:.0f} Mbit/s"

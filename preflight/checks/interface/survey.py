@@ -1,0 +1,170 @@
+"""The leader's plan for testing paths. It yields rounds of probes, is sent their readings, and touches nothing."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from preflight.checks.interface import findings
+from preflight.checks.interface.findings import PATHS, SPEED, End
+from preflight.checks.localise import Pair, shifts, usual_rate
+from preflight.model.figures import PathRate
+from preflight.model.findings import Finding
+from preflight.model.job import Seat
+from preflight.model.network import Address, Failure, Offer, Probe, Reading
+from preflight.model.text import counted
+
+ALL_PAIRS_HOSTS = 16
+SLOW, CRIPPLED = 1 / 4, 1 / 8
+"""Of the usual rate: a path warns below the first, and fails below the second."""
+FAST_GBIT_PER_S = 3.0
+"""Above this, one Python stream measures the CPUs as much as the link."""
+_RATE_TRIES = ((0.03, 4 * 2**20), (0.1, 16 * 2**20), (0.3, 64 * 2**20))
+"""Seconds and bytes, whichever ends first. Only a path that still looks slow gets the next try."""
+_ALTERNATIVE_S = 1.5
+
+Rounds = Generator[list[Probe], Mapping[Probe, Reading], None]
+
+
+@dataclass
+class Survey:
+    posts: Sequence[tuple[Seat, Offer]]
+    patience_s: float
+    all_pairs: bool = False
+    speed: bool = True
+    findings: list[Finding] = field(default_factory=list)
+    paths: list[PathRate] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        alike: dict[tuple[str, tuple[Address, ...]], list[tuple[Seat, Offer]]] = {}
+        for seat, offer in self.posts:
+            alike.setdefault((offer.network, offer.selection.chosen[:1]), []).append((seat, offer))
+        # An end is known by its first task's position among the posts: after a failed roll call, ranks may repeat.
+        position = {id(offer): number for number, (_, offer) in enumerate(self.posts)}
+        self._ends = {
+            position[id(group[0][1])]: End([seat for seat, _ in group], group[0][1]) for group in alike.values()
+        }
+
+    def rounds(self) -> Rounds:
+        ends = self._ends
+        if len({end.offer.network for end in ends.values()}) == 1:
+            for end in ends.values():
+                if not end.address:
+                    untested = next(iter(end.offer.selection.others), Address("lo", "127.0.0.1"))
+                    self.findings.append(findings.bad_choice(end, "none", untested, tested=False))
+            self.findings += [check.skipped("no other host") for check in (PATHS, SPEED)]
+            return
+        ring = list(ends)
+        schedule = [
+            [(source, ring[(index + shift) % len(ring)]) for index, source in enumerate(ring)]
+            for shift in shifts(len(ring), self.all_pairs or len(ring) <= ALL_PAIRS_HOSTS)
+        ]
+        flawed, failures = findings.flaws(ends), dict[Pair, Failure]()
+        yield from self._reach(schedule, flawed, failures)
+        schedule = [[pair for pair in pairs if flawed.keys().isdisjoint(pair)] for pairs in schedule]
+        tested = [pair for pairs in schedule for pair in pairs]
+        failures = {pair: failures[pair] for pair in tested if pair in failures}
+        self.findings += findings.broken_paths(ends, tested, failures)
+        self.paths += [
+            PathRate(source=ends[s].host, target=ends[t].host, failure=why) for (s, t), why in failures.items()
+        ]
+        if flawed or failures:
+            self.findings += [
+                check.skipped("needs working interfaces and paths") for check in (SPEED, PATHS)[: 1 if failures else 2]
+            ]
+            return
+        self.findings.append(
+            PATHS.passed(f"{counted(len(tested), 'path')} between {len(ends)} hosts", rounds=len(schedule))
+        )
+        if self.speed:
+            yield from self._rates(schedule)
+        else:
+            self.findings.append(SPEED.skipped("left out"))
+
+    def _probe(self, pair: Pair, seconds: float, address: Address | None = None, rate_bytes: int = 0) -> Probe:
+        target = self._ends[pair[1]]
+        address = address or target.address
+        assert address
+        return Probe(*pair, address, target.offer.port, seconds, rate_bytes, target.seats[0].task)
+
+    def _reach(
+        self, schedule: Sequence[Sequence[Pair]], flawed: dict[int, str], failures: dict[Pair, Failure]
+    ) -> Rounds:
+        """Fills `failures`, and adds to `flawed` each end that only another interface can reach."""
+        ends = self._ends
+        sources: dict[int, list[int]] = {target: [] for target in ends}
+        for pairs in schedule:
+            for source, target in pairs:
+                sources[target].append(source)
+        first = {(s, t): self._probe((s, t), self.patience_s) for t in ends if t not in flawed for s in sources[t]}
+        extras = {
+            target: [
+                self._probe((sources[target][0], target), _ALTERNATIVE_S, each)
+                for each in end.offer.selection.chosen[1:]
+            ]
+            for target, end in ends.items()
+            if target not in flawed and end.offer.sockets_carry_data
+        }
+        readings = yield [*first.values(), *(probe for probes in extras.values() for probe in probes)]
+        retries = {pair: probe for pair, probe in first.items() if readings[probe].failure}
+        cut_off = [
+            target for target in ends if target in flawed or all((s, target) in retries for s in sources[target])
+        ]
+        alternatives = {
+            (target, address): [
+                self._probe((source, target), _ALTERNATIVE_S, address) for source in sources[target][:3]
+            ]
+            for target in cut_off
+            for address in ends[target].offer.selection.others
+        }
+        again = (
+            (yield [*retries.values(), *(p for probes in alternatives.values() for p in probes)])
+            if retries or cut_off
+            else {}
+        )
+        failures.update({pair: failure for pair, probe in retries.items() if (failure := again[probe].failure)})
+        for target in cut_off:
+            end = ends[target]
+            others = end.offer.selection.others
+            working = next((a for a in others if not any(again[p].failure for p in alternatives[target, a])), None)
+            unreachable = all(
+                failures.get((source, target), "large-lost") != "large-lost" for source in sources[target]
+            )
+            if end.address and unreachable and (working or findings.looks_wrong(end.address)):
+                kind = findings.looks_wrong(end.address)
+                flawed[target] = f"{kind}{', ' * bool(kind)}which other hosts cannot reach"
+            if target in flawed:
+                self.findings.append(findings.bad_choice(end, flawed[target], working, tested=True))
+        for target, probes in extras.items():
+            if target not in cut_off and (dead := [probe.address for probe in probes if readings[probe].failure]):
+                self.findings.append(findings.dead_extras(ends[target], dead))
+
+    def _rates(self, schedule: Sequence[Sequence[Pair]]) -> Rounds:
+        """A pair is (sender, receiver) here. The receiver makes the probe, since only it knows what has arrived."""
+        rates: dict[Pair, float] = {}
+        usual, slow = 0.0, {pair for pairs in schedule for pair in pairs}
+        for seconds, size in _RATE_TRIES:
+            for pairs in schedule:
+                if probes := {
+                    pair: self._probe(pair[::-1], seconds, rate_bytes=size) for pair in pairs if pair in slow
+                }:
+                    readings = yield list(probes.values())
+                    rates |= {
+                        pair: max(rates.get(pair, 0), readings[probe].gbit_per_s or 0) for pair, probe in probes.items()
+                    }
+            usual = usual_rate(self._between_machines(rates))
+            slow = {pair for pair, rate in rates.items() if rate < min(SLOW * usual, FAST_GBIT_PER_S)}
+        ends = self._ends
+        self.paths += [
+            PathRate(source=ends[s].host, target=ends[t].host, gbit_per_s=round(r, 4)) for (s, t), r in rates.items()
+        ]
+        carry_data = all(end.offer.sockets_carry_data for end in ends.values())
+        if crippled := [pair for pair in slow if rates[pair] < CRIPPLED * usual]:
+            self.findings += findings.slow_paths(ends, rates, crippled, usual, crippling=carry_data)
+        else:
+            self.findings += (
+                findings.slow_paths(ends, rates, list(slow), usual, False) if slow else [findings.even_speed(rates)]
+            )
+
+    def _between_machines(self, rates: Mapping[Pair, float]) -> Mapping[Pair, float]:
+        """Pods on one machine are far faster with each other than any link is, and must not set the standard."""
+        machines = {task: end.seats[0].machine for task, end in self._ends.items()}
+        return {(one, other): rate for (one, other), rate in rates.items() if machines[one] != machines[other]} or rates

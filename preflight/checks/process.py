@@ -1,0 +1,133 @@
+"""Processes that crash, freeze or are stopped. These findings belong to whichever stage was running."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from preflight.model.causes import Cause
+from preflight.model.findings import STAGE_NAMES, Check, Finding
+from preflight.model.job import Seat, blaming
+from preflight.model.liveness import Loss, Stop
+from preflight.model.text import host_ranges, signal_name
+
+ALIVE = {stage: Check(f"{stage}.process", "Did every process last through this stage?") for stage in STAGE_NAMES}
+INTERNAL = {stage: Check(f"{stage}.internal", "Did preflight itself work?") for stage in STAGE_NAMES}
+TORCH = Check("host.import", "Does torch import, with torch.distributed?")
+
+_KILLED_FIX = "Look in that host's dmesg for the OOM killer, and in the scheduler's log for whoever killed it."
+
+
+def _alive(stage: str) -> Check:
+    return next((check for name, check in ALIVE.items() if name == stage), ALIVE["rendezvous"])
+
+
+def is_own_check(check: str) -> bool:
+    """These say that a run is incomplete, so `--only` and `--skip` cannot turn them off."""
+    return check == TORCH.id or check.endswith((".process", ".internal"))
+
+
+def is_internal(finding: Finding) -> bool:
+    return finding.check.endswith(".internal")
+
+
+def internal_error(stage: str, error: str) -> Finding:
+    check = next(check for name, check in INTERNAL.items() if name == stage)
+    fix = "Report this as a bug in preflight, with the log file that is beside the reports."
+    return check.failed(Cause.UNKNOWN, f"preflight itself broke: {error}", fix=fix)
+
+
+def torch_broken(problem: str, python: str) -> Finding:
+    fix = f"Activate the training's environment, or repair this one until `{python} -c 'import torch'` works."
+    return TORCH.failed(Cause.SOFTWARE_BROKEN, f"torch cannot be used: {problem}.", fix=fix)
+
+
+def slow_import(seconds: float, blame: dict[str, Any]) -> Finding:
+    fix = "Check the filesystem that holds the environment, or raise --startup-timeout."
+    return TORCH.failed(Cause.SOFTWARE_BROKEN, f"Importing torch took more than {seconds:g} s.", fix=fix, **blame)
+
+
+def left_behind(stage: str, pids: Sequence[int]) -> Finding:
+    return _alive(stage).failed(
+        Cause.RANK_STALLED,
+        f"Process {', '.join(map(str, pids))} outlived SIGKILL: it is stuck in a driver or a filesystem.",
+        fix="Exclude the host, and have its operator read dmesg and reboot it.",
+        pids=list(pids),
+    )
+
+
+def runner_died(stage: str, step: str, exit_code: int, blame: dict[str, Any]) -> Finding:
+    how = f"died of {signal_name(-exit_code)}" if exit_code < 0 else f"exited with code {exit_code}"
+    return _alive(stage).failed(Cause.RANK_CRASHED, f"The task {how} during '{step}'.", step=step, **blame)
+
+
+def stopped(stop: Stop, stage: str, step: str, seconds: float, blame: dict[str, Any]) -> Finding:
+    """This task's own account of an early end. Only a stall is its own fault."""
+    check = _alive(stage)
+    if stop.why == "stall":
+        return check.failed(Cause.RANK_STALLED, f"The task stopped responding during '{step}'.", step=step, **blame)
+    if stop.why == "deadline":
+        message = f"The run reached its deadline after {seconds:.0f} s, during '{step}'."
+        return check.failed(
+            Cause.TIME_LIMIT, message, fix="Raise --timeout, or leave out stages with --skip.", step=step
+        )
+    name = signal_name(stop.signal)
+    cause = Cause.LAUNCHER_HANGUP if name == "SIGHUP" else Cause.INTERRUPTED
+    return check.failed(
+        cause, f"Stopped by {name} during '{step}', before the checks were complete.", signal=name, step=step
+    )
+
+
+def lost(losses: Sequence[Loss], earlier: Sequence[Loss] = ()) -> list[Finding]:
+    """Blame the tasks that were lost. A signal after another loss is only the launcher clearing up."""
+    first_hand = [loss for loss in losses if not isinstance(loss.how, Stop) or loss.how.why == "stall"]
+    return [_loss(loss) for loss in first_hand or ([] if earlier else losses)]
+
+
+def _loss(loss: Loss) -> Finding:
+    check, during = _alive(loss.stage), f"during '{loss.step}'"
+    details = blaming([loss.seat]) | {"step": loss.step}
+    if loss.how == "gone":
+        message = f"The task vanished {during}: its connections closed with no last words, as after SIGKILL or a crash."
+        return check.failed(Cause.RANK_CRASHED, message, fix=_KILLED_FIX, **details)
+    if loss.how == "garbled":
+        return check.failed(Cause.VERSION_MISMATCH, "The task sent data that the leader cannot read.", **details)
+    if loss.how == "silent":
+        message = f"The task fell silent {during}: it is frozen, or its host has dropped off the network."
+        return check.failed(Cause.RANK_STALLED, message, silent_s=round(loss.silent_s, 1), **details)
+    if loss.how.why == "signal":
+        name = signal_name(loss.how.signal)
+        fix = "Find out who sent it: the scheduler, the launcher or a person."
+        return check.failed(
+            Cause.RANK_CRASHED, f"The task was ended by {name} {during}.", fix=fix, signal=name, **details
+        )
+    return stopped(loss.how, loss.stage, loss.step, loss.silent_s, blaming([loss.seat]))
+
+
+def leader_cut_off(stage: str, leader: Seat, others: Sequence[Seat]) -> Finding:
+    """Several hosts do not freeze in the same instant."""
+    hosts = host_ranges(seat.host for seat in others)
+    return _alive(stage).failed(
+        Cause.PEER_UNREACHABLE,
+        f"Every other host ({hosts}) fell silent at once, so the fault is probably this host's network.",
+        fix=f"Check the network link of {leader.host}.",
+        candidates=[f"the network link of {leader.host}", "the switch between the hosts"],
+    )
+
+
+def store_unreachable(stage: str, store: str, here: str, there: str) -> Finding:
+    return _alive(stage).failed(
+        Cause.PEER_UNREACHABLE,
+        f"The store at {store} stopped answering, and new connections to it fail too.",
+        fix=f"Check the network between {here} and {there}; the reports of other ranks show which side lost it.",
+        candidates=[f"the network link of {there}", f"the network link of {here}"],
+    )
+
+
+def store_lost(stage: str, store: str, silent: bool) -> Finding:
+    message = f"The store at {store} {'stopped answering' if silent else 'went away'}."
+    return _alive(stage).failed(Cause.MASTER_UNREACHABLE, message, fix="Read the output and the report of rank 0.")
+
+
+def agent_lost(stage: str, host: str, silent: bool) -> Finding:
+    cause, what = (Cause.RANK_STALLED, "froze") if silent else (Cause.RANK_CRASHED, "exited")
+    message = f"torchrun's agent on {host}, which hosts the store, {what}."
+    return _alive(stage).failed(cause, message, fix=f"Read torchrun's output and the reports on {host}.", hosts=[host])

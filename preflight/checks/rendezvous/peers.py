@@ -1,0 +1,147 @@
+"""Compares the tasks with each other, and names the odd ones out."""
+
+import shlex
+import statistics
+from collections.abc import Callable, Sequence
+
+from preflight.model.causes import Cause
+from preflight.model.findings import Check, Finding, as_warning
+from preflight.model.job import Seat, blaming
+from preflight.model.meeting import Profile
+from preflight.model.text import clipped, host_ranges, ranks_text
+
+VERSIONS = Check("rendezvous.versions", "Do all tasks run the same preflight, torch, CUDA, NCCL and driver?")
+GPUS = Check("rendezvous.gpus", "Do all tasks have GPUs, of the same model and number?")
+SETTINGS = Check("rendezvous.settings", "Do preflight's options and the NCCL_* settings that must match agree?")
+CLOCKS = Check("rendezvous.clocks", "Do the hosts' clocks agree?")
+
+# NCCL compares none of these itself. With the first group, ranks that differ hang or cannot connect.
+MUST_MATCH = tuple(
+    f"NCCL_{name}"
+    for name in ("ALGO", "PROTO", "BUFFSIZE", "NET", "IB_DISABLE", "NET_PLUGIN", "SOCKET_FAMILY", "COMM_ID")
+)
+SHOULD_MATCH = tuple(
+    f"NCCL_{name}"
+    for name in (
+        *("P2P_DISABLE", "P2P_LEVEL", "SHM_DISABLE", "CUMEM_ENABLE", "CUMEM_HOST_ENABLE", "NVLS_ENABLE"),
+        *("COLLNET_ENABLE", "CROSS_NIC", "MIN_NCHANNELS", "MAX_NCHANNELS", "NTHREADS", "SOCKET_NTHREADS"),
+        *("NSOCKS_PERTHREAD", "IB_QPS_PER_CONNECTION"),
+    )
+)
+SHARED_OPTIONS = (
+    *("only", "skip", "strict", "report_only", "min_bytes", "max_bytes", "min_busbw", "all_pairs"),
+    *("expect_nodes", "dataloader"),
+)
+MAX_SKEW_S = 5.0
+
+Posts = Sequence[tuple[Seat, Profile]]
+
+
+def compare(posts: Posts) -> list[Finding]:
+    checks = {VERSIONS: _versions, GPUS: _gpus, SETTINGS: _settings, CLOCKS: _clocks}
+    if len(posts) == 1:
+        return [check.skipped("no other task to compare with") for check in checks]
+    return [
+        finding
+        for check, differences in checks.items()
+        for finding in differences(posts) or [check.passed(f"the same on {len(posts)} tasks")]
+    ]
+
+
+def _odd_ones(
+    posts: Posts,
+    check: Check,
+    cause: Cause,
+    what: str,
+    value: Callable[[Profile], str],
+    fix: Callable[[str], str] | None = None,
+) -> list[Finding]:
+    """Fail those that differ from the majority. With no majority, nobody is blamed. `fix` gets the usual value."""
+    groups: dict[str, list[Seat]] = {}
+    for seat, profile in posts:
+        groups.setdefault(value(profile), []).append(seat)
+    if len(groups) == 1:
+        return []
+    sides = sorted(groups.items(), key=lambda side: -len(side[1]))
+    said = [
+        f"{clipped(text, 80) or 'unset'} on {host_ranges(seat.host for seat in seats)} ({ranks_text(blaming(seats)['ranks'])})"
+        for text, seats in sides[:4]
+    ]
+    message = f"{what} differs: {'; '.join(said)}."
+    if len(sides[0][1]) == len(sides[1][1]):
+        return [check.failed(cause, message, candidates=said)]
+    odd = [seat for _, seats in sides[1:] for seat in seats]
+    return [check.failed(cause, message, fix=fix and fix(sides[0][0]), **blaming(odd))]
+
+
+def _versions(posts: Posts) -> list[Finding]:
+    findings = []
+    for name, fatal in (("preflight", True), ("torch", True), ("nccl", True), ("cuda", False), ("driver", False)):
+        known = [(seat, profile) for seat, profile in posts if name in profile.versions]
+        fatal = fatal and (name != "nccl" or posts[0][1].backend == "nccl")
+        found = known and _odd_ones(
+            known,
+            VERSIONS,
+            Cause.VERSION_MISMATCH,
+            f"The {name} version",
+            lambda profile: profile.versions[name].partition("+")[0],  # noqa: B023
+            lambda usual: f"Use {name} {usual} on every host.",  # noqa: B023
+        )
+        findings += [finding if fatal else as_warning(finding) for finding in found or []]
+    return findings
+
+
+def _gpus(posts: Posts) -> list[Finding]:
+    with_gpus = [(seat, profile) for seat, profile in posts if profile.gpus]
+    if not with_gpus:
+        return [GPUS.skipped("no task has a GPU")]
+    if fell_back := [seat for seat, profile in posts if profile.backend == "gloo"]:
+        hosts = host_ranges(seat.host for seat, _ in with_gpus)
+        return [GPUS.failed(Cause.GPU_MISSING, f"It uses no GPU, while the tasks on {hosts} do.", **blaming(fell_back))]
+    models = _odd_ones(
+        with_gpus,
+        GPUS,
+        Cause.CONFIG_MISMATCH,
+        "The GPU model",
+        lambda profile: ", ".join(sorted(set(profile.gpus))),
+        lambda usual: f"Ask the scheduler for {usual} only: every step waits for the slowest GPU.",
+    )
+    counts = _odd_ones(
+        with_gpus, GPUS, Cause.GPU_MISSING, "The number of visible GPUs", lambda profile: str(len(profile.gpus))
+    )
+    return [as_warning(finding) for finding in models + counts]
+
+
+def _settings(posts: Posts) -> list[Finding]:
+    findings = []
+    for option in SHARED_OPTIONS:
+        flag = f"preflight's --{option.replace('_', '-')}"
+        findings += _odd_ones(
+            posts, SETTINGS, Cause.CONFIG_MISMATCH, flag, lambda profile: profile.options.get(option, "")
+        )
+    for name in sorted({name for _, profile in posts for name in profile.nccl_settings} & {*MUST_MATCH, *SHOULD_MATCH}):
+        found = _odd_ones(
+            posts,
+            SETTINGS,
+            Cause.CONFIG_MISMATCH,
+            name,
+            lambda profile: profile.nccl_settings.get(name, ""),  # noqa: B023
+            lambda usual: (
+                (f"export {name}={shlex.quote(usual)}" if usual else f"unset {name}") + "  # and see nccl.conf"
+            ),
+        )
+        findings += [finding if name in MUST_MATCH else as_warning(finding) for finding in found]
+    return findings
+
+
+def _clocks(posts: Posts) -> list[Finding]:
+    usual = statistics.median_low(profile.clock for _, profile in posts)
+    skews = {seat: abs(profile.clock - usual) for seat, profile in posts if abs(profile.clock - usual) > MAX_SKEW_S}
+    if not skews:
+        return []
+    message = f"A clock is {max(skews.values()):.0f} s off the others', which confuses logs and file times."
+    fix = "Synchronise the hosts' clocks (chronyc makestep)."
+    if 2 * len(skews) >= len(posts):
+        candidates = [f"the clock of {host}" for host in sorted({seat.host for seat, _ in posts})[:8]]
+        return [CLOCKS.warned(Cause.CONFIG_MISMATCH, message, fix=fix, candidates=candidates)]
+    return [CLOCKS.warned(Cause.CONFIG_MISMATCH, message, fix=fix, **blaming(list(skews)))]

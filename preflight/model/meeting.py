@@ -1,0 +1,99 @@
+"""Facts about how tasks find each other."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from preflight.model.findings import Finding
+from preflight.model.job import Seat
+
+Refusal = Literal["refused", "filtered", "host-down", "no-route"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How far the last try to reach a TCP store got."""
+
+    result: Refusal | Literal["resolving", "unresolved", "silent", "foreign"]
+    """`silent`: it accepts connections and says nothing. `foreign`: a store, but not this run's."""
+    port: int
+    address: str = ""
+    local: bool = False
+    """The address is one of this host's own."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What a task says at the roll call."""
+
+    task: int
+    world: int
+    host: str
+    machine: str = ""
+    network: str = ""
+    """Equal for tasks that share one network stack."""
+    gpus: int = 0
+    nproc: int | None = None
+    one_rank: bool = False
+    local_rank: int | None = None
+    device: int | None = None
+    patience_s: float = 0
+    """What is left of its join timeout."""
+    lifeline: str = ""
+    """Its end of an idle connection to the store, which closes when the task dies but not when it freezes."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a task that cannot join leaves at the leader's desk."""
+
+    run_id: str
+    task: int
+    host: str
+    filtered: bool = False
+    failures: tuple[Finding, ...] = ()
+    """Why it will never join."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The desk's answer: what the leader makes of it so far."""
+
+    failures: tuple[Finding, ...] = ()
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Admission:
+    """The leader's answer to one arrival."""
+
+    seat: Seat
+    leader: Seat
+    world_size: int
+    nodes: int
+    instance: str
+
+
+@dataclass(frozen=True)
+class Roll:
+    """The roll call's result."""
+
+    findings: list[Finding]
+    seats: list[Seat]
+    """In the order of the arrivals."""
+    world_size: int
+    whole: bool
+    absent: list[tuple[int, str | None]]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What should be the same on every task."""
+
+    backend: str
+    gpus: tuple[str, ...]
+    versions: dict[str, str]
+    options: dict[str, str]
+    nccl_settings: dict[str, str]
+    clock: float
+    """The wall clock when the roll call's answer came, which is the same moment for all."""

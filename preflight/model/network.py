@@ -1,0 +1,77 @@
+"""Facts about interfaces, and about the paths between hosts."""
+
+import ipaddress
+from dataclasses import dataclass
+from typing import Literal
+
+from preflight.model.meeting import Refusal
+
+
+@dataclass(frozen=True)
+class Address:
+    """One address of one interface."""
+
+    interface: str
+    ip: str
+    prefix: int = 32
+    index: int = 0
+    running: bool = True
+    bridge: bool = False
+    mtu: int = 0
+
+    @property
+    def parsed(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        return ipaddress.ip_address(self.ip)
+
+    def __str__(self) -> str:
+        return f"{self.interface} ({self.ip})"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a backend will choose on one task."""
+
+    backend: str
+    chosen: tuple[Address, ...]
+    """The first carries the set-up. Empty if the backend will find none."""
+    reason: str
+    """The setting or rule behind it."""
+    nccl: tuple[str, ...]
+    """NCCL's choice, whichever backend is in use."""
+    others: tuple[Address, ...] = ()
+    """What could be chosen instead."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A task's part in the test of paths."""
+
+    selection: Selection
+    network: str
+    port: int
+    sockets_carry_data: bool
+    """False where RDMA will, and then a slow socket only slows the set-up."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One test, from one end against the listener of another."""
+
+    source: int
+    target: int
+    address: Address
+    port: int
+    seconds: float
+    rate_bytes: int = 0
+    """0 echoes a small and a large payload, with `seconds` for each. Else it reads this many bytes, or for `seconds`."""
+    task: int = 0
+    """Who should answer."""
+
+
+Failure = Refusal | Literal["wrong-host", "large-lost"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    failure: Failure | None = None
+    gbit_per_s: float | None = None

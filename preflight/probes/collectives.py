@@ -1,0 +1,163 @@
+"""One rank's work in a process group: verified all-reduces, timed as nccl-tests times them.
+
+NCCL and gloo take the same path. All that is particular to CUDA is in `_Device`.
+"""
+
+import time
+from typing import Any
+
+from preflight.model.collectives import Member, Plan, Work, WrongSum
+from preflight.model.figures import SweepRow
+from preflight.model.report import Backend
+from preflight.model.text import size_text
+from preflight.probes import group
+from preflight.probes.progress import mark
+
+ALWAYS_SWEPT_BYTES = 4 * 2**20
+PERIOD = 251
+"""A prime, so that data which lands a power of two away from its place still shows."""
+_FLOAT_BYTES = 4
+_EXACT = 2**24
+"""float32 holds every integer up to here."""
+_CHUNK = PERIOD * 4096
+
+
+def pattern(ranks: Any, size: int) -> Any:
+    """A row of small integers for each of these ranks. They differ by rank and position, and all `size` sum exactly."""
+    import torch
+
+    positions = torch.arange(1, PERIOD + 1)
+    return ((ranks[:, None] + 1) * positions + ranks[:, None] // PERIOD) % min(PERIOD, _EXACT // size) + 1
+
+
+def iterations_for(plan: Plan, estimate_s: float, spent_s: float, sizes_left: int) -> int:
+    """Half of what is left of the budget is shared among the sizes to come. The rest is for checking them."""
+    share_s = (plan.budget_s - spent_s) / (2 * sizes_left)
+    return max(1, min(plan.iterations, int(share_s / max(estimate_s, 1e-9))))
+
+
+class _Device:
+    def __init__(self, backend: Backend, index: int | None, free_host_bytes: int) -> None:
+        import torch
+
+        torch.set_num_threads(1)
+        self._cuda: Any = torch.cuda if backend == "nccl" else None
+        self.free_bytes, self.name = free_host_bytes, "cpu"
+        if self._cuda:
+            if index is None:
+                raise RuntimeError("this rank has no GPU, and NCCL needs one")
+            self._cuda.set_device(index)
+            self.free_bytes, self.name = self._cuda.mem_get_info(index)[0], f"cuda:{index}"
+
+    def synchronise(self) -> None:
+        if self._cuda:
+            self._cuda.synchronize()
+
+
+class _Rank:
+    """Each collective is a waiting step and all else is not, so a rank that is stuck outside one is the culprit."""
+
+    def __init__(self, member: Member, device: _Device) -> None:
+        import torch
+        import torch.distributed as dist
+
+        self._torch, self._dist, self._device, self._size = torch, dist, device, member.size
+        self._own = pattern(torch.tensor([member.index]), member.size)[0].float().to(device.name)
+        blocks = torch.arange(member.size).split(1024)
+        self._sum = torch.stack([pattern(block, member.size).sum(0) for block in blocks]).sum(0).float().to(device.name)
+        self._extra_s = 0.0
+        self.wrong: WrongSum | None = None
+
+    def _reduce(self, step: str, tensor: Any, times: int = 1, op: str = "SUM") -> float:
+        """Queue the operations back to back and synchronise once. Returns the seconds for one."""
+        operation = getattr(self._dist.ReduceOp, op)
+        self._device.synchronise()
+        mark(step, waiting=True, extra_s=self._extra_s * times)
+        started = time.perf_counter()
+        for _ in range(times):
+            self._dist.all_reduce(tensor, op=operation)
+        self._device.synchronise()
+        seconds = time.perf_counter() - started
+        mark(f"local work after {step}")
+        return seconds / times
+
+    def agree(self, step: str, values: list[float], op: str = "MAX") -> list[float]:
+        """Every rank gets the same numbers, and so makes the same choices. It is also a barrier."""
+        tensor = self._torch.tensor(values, dtype=self._torch.float64, device=self._device.name)
+        self._reduce(step, tensor, op=op)
+        return list(tensor.tolist())
+
+    def allocate(self, size: int) -> Any:
+        return self._torch.empty(size // _FLOAT_BYTES, dtype=self._torch.float32, device=self._device.name)
+
+    def verify(self, tensor: Any) -> float:
+        """One all-reduce of known values. Returns its seconds."""
+        size = tensor.numel() * _FLOAT_BYTES
+        repeats = -(-min(tensor.numel(), _CHUNK) // PERIOD)
+        own, expected = self._own.repeat(repeats), self._sum.repeat(repeats)
+        for chunk in tensor.split(_CHUNK):
+            chunk.copy_(own[: len(chunk)])
+        seconds = self._reduce(f"all-reduce {size_text(size)}", tensor)
+        for number, chunk in enumerate(tensor.split(_CHUNK)):
+            if not self.wrong and not self._torch.equal(chunk, expected[: len(chunk)]):
+                bad = (chunk != expected[: len(chunk)]).nonzero()
+                at = int(bad[0])
+                self.wrong = WrongSum(
+                    size, len(bad), number * _CHUNK + at, f"{float(chunk[at]):g}", float(expected[at])
+                )
+        return seconds
+
+    def sweep(self, buffer: Any, sizes: list[int], plan: Plan) -> tuple[SweepRow, ...]:
+        times: dict[int, float] = {}
+        started, last_s, last_cost_s = time.monotonic(), float("inf"), 0.0
+        for number, size in enumerate(sizes):
+            tensor, begun = buffer[: size // _FLOAT_BYTES], time.monotonic()
+            first_s = self.verify(tensor)  # Also the warm-up, which may include making connections.
+            now = time.monotonic()
+            seen = [
+                min(first_s, 2 * last_s),
+                now - started,
+                min(now - begun, 2 * last_cost_s or first_s),
+                bool(self.wrong),
+            ]
+            estimate_s, spent_s, last_cost_s, wrong = self.agree("agree on iterations", seen)
+            if wrong:
+                return ()
+            self._extra_s = 4 * estimate_s
+            if plan.iterations:
+                iterations = iterations_for(plan, estimate_s, spent_s, len(sizes) - number)
+                last_s = times[size] = self._reduce(f"time all-reduce {size_text(size)}", tensor, iterations)
+                spent_s += estimate_s * iterations
+            next_s = 2 * (last_cost_s + estimate_s)
+            if 2 * size > ALWAYS_SWEPT_BYTES and not plan.reach_all and spent_s + next_s > plan.budget_s:
+                break
+        totals = self.agree("average the times", list(times.values()), "SUM") if times else []
+        return tuple(
+            SweepRow.timed(size, total / self._size * 1e6, self._size)
+            for size, total in zip(times, totals, strict=True)
+        )
+
+
+def exercise(
+    ticket: group.Ticket, member: Member, plan: Plan, backend: Backend, device_index: int | None, free_host_bytes: int
+) -> Work:
+    mark("prepare")
+    device = _Device(backend, device_index, free_host_bytes)
+    rank = _Rank(member, device)
+    mark("form the group", waiting=True)
+    store = group.join(ticket.within("first"), member.index, member.size, backend)
+    room = int(rank.agree("first all-reduce", [device.free_bytes // 4], "MIN")[0])
+    sizes = [size for size in plan.sizes if size <= room] or [
+        min(plan.sizes[0], max(room // _FLOAT_BYTES, 1) * _FLOAT_BYTES)
+    ]
+    buffer = rank.allocate(sizes[-1])
+    rows = rank.sweep(buffer, sizes, plan)
+    mark("destroy the group", waiting=True)
+    group.leave(store, member.size)
+    if plan.form_again:
+        mark("form the group again", waiting=True)
+        store = group.join(ticket.within("second"), member.index, member.size, backend)
+        rank.verify(buffer[:PERIOD])
+        mark("destroy the second group", waiting=True)
+        group.leave(store, member.size)
+    return Work(rows, rank.wrong, sizes[-1])

@@ -1,0 +1,27 @@
+"""What tells this machine and its network apart from others, and where its files live."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+
+def machine() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def network() -> str:
+    try:
+        return f"{machine()}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return machine()
+
+
+def filesystem(path: str) -> str:
+    """The type of the filesystem that holds a path, or would."""
+    real = Path(path).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"

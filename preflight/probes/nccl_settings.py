@@ -1,0 +1,37 @@
+"""NCCL's settings as NCCL reads them: the environment first, then its configuration files."""
+
+import contextlib
+import os
+import pwd
+from collections.abc import Mapping
+from pathlib import Path
+
+NEWEST = (999,)
+
+
+def version_tuple(version: str | None) -> tuple[int, ...]:
+    """ "2.27.5" -> (2, 27, 5). With no NCCL installed, the newest rules apply."""
+    parts = (version or "").partition("+")[0].split(".")
+    return tuple(int(part) for part in parts if part.isdecimal()) or NEWEST
+
+
+def nccl_settings(environ: Mapping[str, str], version: tuple[int, ...]) -> dict[str, str]:
+    settings = {name: value for name, value in environ.items() if name.startswith("NCCL_")}
+    for path in _files(environ, version):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            # No trimming, quoting or `export`, and a carriage return is part of the value.
+            for line in os.fsdecode(file.read(2**20)).split("\n"):
+                name, equals, value = line.partition("=")
+                if equals and name.startswith("NCCL_"):
+                    settings.setdefault(name, value)
+    return settings
+
+
+def _files(environ: Mapping[str, str], version: tuple[int, ...]) -> list[Path]:
+    system = Path("/etc/nccl.conf")
+    if version >= (2, 23) and environ.get("NCCL_CONF_FILE"):
+        return [Path(environ["NCCL_CONF_FILE"]), system]
+    try:
+        return [Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"), system]  # NCCL ignores $HOME.
+    except KeyError:
+        return [system]

@@ -1,0 +1,92 @@
+"""Tests a path between two hosts with plain TCP, on an ephemeral port like those that NCCL and gloo use."""
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+
+from preflight.model.network import Probe, Reading
+from preflight.probes.endpoint import listener, refusal
+
+LARGE_BYTES = 128 * 1024
+"""More than any MTU, IP over InfiniBand's included."""
+_REQUEST = struct.Struct("!16sI")  # The run's token, and the bytes to send (0 for an echo).
+_TASK = struct.Struct("!I")
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (chunk := connection.recv(size - len(data))):
+            raise ConnectionResetError
+        data += chunk
+    return bytes(data)
+
+
+class Responder:
+    """Answers probes that bring this run's token, until it is closed."""
+
+    def __init__(self, token: str, task: int, seconds: float) -> None:
+        self._token, self._task, self._seconds = _REQUEST.pack(token.encode(), 0)[:16], task, seconds
+        self._server = listener()
+        self.port: int = self._server.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._server:
+            self._server.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._answer, args=(self._server.accept()[0],), daemon=True).start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), connection:
+            connection.settimeout(self._seconds)
+            token, size = _REQUEST.unpack(_receive(connection, _REQUEST.size))
+            if token != self._token:
+                return
+            connection.sendall(_TASK.pack(self._task))
+            if not size:
+                connection.sendall(_receive(connection, LARGE_BYTES))
+            block = bytes(2**20)
+            for _ in range(0, size, len(block)):
+                connection.sendall(block)
+
+
+def measure(probe: Probe, token: str) -> Reading:
+    # NCCL passes an address on as it is, so a link-local one keeps the scope that it has on its own host.
+    scope = (
+        f"%{probe.address.index}" if probe.address.parsed.version == 6 and probe.address.parsed.is_link_local else ""
+    )
+    try:
+        with socket.create_connection(
+            (probe.address.ip + scope, probe.port), max(probe.seconds, 2 * bool(probe.rate_bytes))
+        ) as connection:
+            connection.sendall(_REQUEST.pack(token.encode(), probe.rate_bytes))
+            if _TASK.unpack(_receive(connection, _TASK.size))[0] != probe.task:
+                return Reading("wrong-host")
+            return _read_rate(connection, probe) if probe.rate_bytes else _echo(connection)
+    except OSError as error:
+        return Reading(refusal(error))
+
+
+def _echo(connection: socket.socket) -> Reading:
+    try:
+        for _ in range(16):  # In pieces, so that the timeout is for a lack of progress and a slow link still passes.
+            connection.sendall(bytes(LARGE_BYTES // 16))
+        _receive(connection, LARGE_BYTES)
+    except TimeoutError:
+        return Reading("large-lost")
+    return Reading()
+
+
+def _read_rate(connection: socket.socket, probe: Probe) -> Reading:
+    buffer, total, started = bytearray(2**20), 0, time.perf_counter()
+    while total < probe.rate_bytes and (not total or time.perf_counter() - started < probe.seconds):
+        if not (count := connection.recv_into(buffer)):
+            break
+        total += count
+    return Reading(gbit_per_s=total * 8 / (time.perf_counter() - started) / 1e9)

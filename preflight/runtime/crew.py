@@ -1,0 +1,106 @@
+"""Workers as the runner sees them: started together, watched step by step, and killed."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Generic, Literal, TypeVar
+
+import psutil
+
+from preflight.model.outcome import Ending, Outcome
+from preflight.probes.progress import Mark, Partial
+from preflight.runtime.processes import wait_readable
+from preflight.runtime.spawner import Call, Raised, Returned, Spawner
+
+T = TypeVar("T")
+
+
+class _Worker(Generic[T]):
+    def __init__(self, spawner: Spawner, call: Call[T]) -> None:
+        self._spawner = spawner
+        self.number, self.channel = spawner.start(call)
+        self.mark = Mark(call.function.__name__.strip("_").replace("_", " "))
+        self.outcome: Outcome[T] | None = None
+        self._marked_at = time.monotonic()
+        self._partial: list[Any] = []
+
+    def update(self, timeout: float) -> None:
+        exit_code = self._spawner.exit_codes.get(self.number)
+        for message in self.channel.drain():
+            if isinstance(message, Mark):
+                self.mark, self._marked_at = message, time.monotonic()
+            elif isinstance(message, Partial):
+                self._partial.append(message.value)
+            elif isinstance(message, Returned):
+                self.outcome = Outcome(message.value, partial=tuple(self._partial))
+            elif isinstance(message, Raised):
+                self.end("raised", error=message.error)
+        if exit_code is not None:
+            self.end("died", exit_code=exit_code)
+        elif time.monotonic() - self._marked_at > timeout + self.mark.extra_s:
+            self.end("timed-out")
+
+    def end(self, how: Literal["raised", "died", "timed-out", "cancelled"], **details: Any) -> None:
+        if self.outcome is None:
+            idle_s = time.monotonic() - self._marked_at
+            ending = Ending(how, self.mark.step, self.mark.waiting, idle_s, stopped=self._stopped())
+            self.outcome = Outcome(ending=replace(ending, **details), partial=tuple(self._partial))
+
+    def _stopped(self) -> bool:
+        try:
+            status = psutil.Process(self._spawner.pids[self.number]).status()
+        except (KeyError, psutil.Error):
+            return False
+        return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+class Crew(Generic[T]):
+    """One worker for each call. `timeout` is the longest that a worker may stay in one step."""
+
+    def __init__(self, spawner: Spawner, calls: Sequence[Call[T]], timeout: float) -> None:
+        self._spawner, self._timeout = spawner, timeout
+        self._workers = [_Worker(spawner, call) for call in calls]
+
+    @property
+    def _busy(self) -> list[_Worker[T]]:
+        return [worker for worker in self._workers if worker.outcome is None]
+
+    @property
+    def step(self) -> str | None:
+        """Where the first unfinished worker is. None once all have ended."""
+        return next((worker.mark.step for worker in self._busy), None)
+
+    @property
+    def troubled(self) -> bool:
+        return any(worker.outcome and worker.outcome.ending for worker in self._workers)
+
+    def watch(self, seconds: float) -> None:
+        """Wait for news, for at most this long."""
+        channels = [self._spawner.channel, *(worker.channel for worker in self._busy)]
+        wait_readable([channel for channel in channels if not channel.closed], seconds)
+        self._spawner.update()
+        for worker in self._busy:
+            worker.update(self._timeout)
+
+    def outcomes(self) -> list[Outcome[T]]:
+        """Those of workers that are still busy are `cancelled`."""
+        for worker in self._busy:
+            worker.end("cancelled")
+        return [worker.outcome for worker in self._workers if worker.outcome]
+
+    def kill(self, seconds: float) -> list[int]:
+        """Kill the workers and their children, and wait until their GPUs are free. Returns the pids that stay."""
+        spawner, deadline = self._spawner, time.monotonic() + seconds
+        for worker in self._workers:
+            if pid := spawner.pids.get(worker.number):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+            worker.channel.close()
+        started = [worker.number for worker in self._workers if worker.number in spawner.pids]
+        while (alive := [n for n in started if n not in spawner.exit_codes]) and time.monotonic() < deadline:
+            wait_readable([spawner.channel], deadline - time.monotonic())
+            spawner.update()
+        return [spawner.pids[number] for number in alive]

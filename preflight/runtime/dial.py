@@ -1,0 +1,104 @@
+"""Looks for this run's TCP store, on every port that it may have, and remembers how far it got."""
+
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+
+from preflight.model.launch import Launch, TcpAddress
+from preflight.model.meeting import Attempt
+from preflight.model.text import endpoint_text
+from preflight.probes import endpoint
+from preflight.probes.group import open_store
+from preflight.runtime.meeting import SIGN_KEY, Meeting, Sign, read_sign, run_prefix
+from preflight.runtime.processes import in_background
+from preflight.runtime.store import Store, peek
+
+_KNOCK_S = 1.5
+_NAME_TTL_S = 2.0
+
+
+class Dialler:
+    """Each port has a thread, because any step may block for ever. Nothing is written to a store that is not ours."""
+
+    def __init__(self, launch: Launch, address: TcpAddress, ports: tuple[int, ...], op_timeout: float) -> None:
+        self.done = threading.Event()
+        self.meeting: Meeting | None = None
+        self.sign: Sign | None = None
+        self.attempts = {port: Attempt("resolving", port) for port in ports}
+        self.resolve_s = 0.0
+        self._since = dict.fromkeys(ports, time.monotonic())
+        self._launch, self._address, self._op_timeout = launch, address, op_timeout
+        self._resolving = threading.Lock()
+        self._resolved: tuple[float, list[str]] = (0.0, [])
+        for port in ports:
+            in_background(partial(self._dial, port))
+
+    @property
+    def attempt(self) -> Attempt:
+        """The one that says most. Among derived ports, a stranger's says nothing about this job."""
+        return min(self.attempts.values(), key=lambda attempt: attempt.result in ("silent", "foreign"))
+
+    @property
+    def unchanged_s(self) -> float:
+        return time.monotonic() - self._since[self.attempt.port]
+
+    def _record(self, attempt: Attempt) -> None:
+        if {attempt.result, self.attempts[attempt.port].result} - {"resolving", "unresolved"} and (
+            attempt.result != self.attempts[attempt.port].result
+        ):
+            self._since[attempt.port] = time.monotonic()
+        self.attempts[attempt.port] = attempt
+
+    def _addresses(self) -> list[str]:
+        with self._resolving:
+            started = time.monotonic()
+            if not self._resolved[1] or started - self._resolved[0] > _NAME_TTL_S:
+                addresses = endpoint.resolve(self._address.host)
+                self._resolved = (time.monotonic(), addresses)
+                self.resolve_s = max(self.resolve_s, time.monotonic() - started)
+            return self._resolved[1]
+
+    def _dial(self, port: int) -> None:
+        pause = 0.01
+        while not self.done.is_set():
+            try:
+                self._try(port)
+            except OSError as error:
+                self._record(Attempt("unresolved", port, detail=error.strerror or str(error)))
+                pause = 0.5
+            except (RuntimeError, ValueError):  # Whatever listens there hung up, or is no store.
+                pause = 0.5
+            self.done.wait(pause := min(pause * 1.3, 0.5 if self._launch.world > 64 else max(pause, 0.05)))
+
+    def _try(self, port: int) -> None:
+        refusals = []
+        for address in self._addresses():
+            attempt = Attempt("filtered", port, address, endpoint.is_local(address))
+            if self.attempts[port].result in ("resolving", "unresolved"):
+                self._record(attempt)
+            answer = endpoint.knock(address, port, _KNOCK_S)
+            if isinstance(answer, str):
+                refusals.append(replace(attempt, result=answer))
+                continue
+            self._record(replace(attempt, result="silent"))
+            if meeting := self._enter(attempt):
+                meeting.lifeline, self.meeting = answer, meeting
+                self.done.set()
+            return
+        self._record(min(refusals, key=lambda refused: refused.result != "refused"))
+
+    def _enter(self, attempt: Attempt) -> Meeting | None:
+        address = replace(self._address, host=attempt.address, port=attempt.port)
+        client, prefix, pause = open_store(address), run_prefix(self._launch), 0.002
+        if address.agent:
+            # The agent's store outlives a run, and one that crashed leaves its keys.
+            prefix += f"/{client.add(f'{prefix}/runs/{self._launch.rank}', 1)}"
+        else:
+            while not (sign := read_sign(peek(client, f"{prefix}/{SIGN_KEY}"))):
+                self._record(replace(attempt, result="foreign"))
+                if self.done.wait(pause := min(pause * 2, 0.5)):
+                    return None
+            self.sign = sign
+        store = Store(client, open_store(address), prefix, self._op_timeout)
+        return Meeting(store, address, endpoint_text(self._address.host, attempt.port), leads=False)

@@ -1,0 +1,79 @@
+"""All that one task has learnt. The runner keeps it, and the supervisor always holds a recent copy."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from preflight import __version__
+from preflight.model.figures import Figures, combined
+from preflight.model.findings import Finding, merged
+from preflight.model.launch import Launch
+from preflight.model.report import Backend, Blame, RankReport, RankVerdict, Summary
+
+
+@dataclass
+class Ledger:
+    run_id: str
+    host: str
+    ranks: tuple[int, ...]
+    world_size: int
+    leads: bool
+    """Writes the summary. Task 0, unless the roll call finds a rival with a better claim."""
+    backend: Backend | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    instance: str | None = None
+    store: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    figures: Figures = field(default_factory=Figures)
+    agreed: bool = False
+    """The leader has told this task the job's final verdict."""
+    # The rest is known only to the leader.
+    roster: list[tuple[int, str]] = field(default_factory=list)
+    absent: list[tuple[int, str | None]] = field(default_factory=list)
+    job_findings: list[Finding] = field(default_factory=list)
+    job_figures: Figures = field(default_factory=Figures)
+
+    @classmethod
+    def opened(cls, launch: Launch, host: str) -> "Ledger":
+        return cls(launch.run_id, host, (launch.rank,), launch.world, launch.rank == 0, findings=list(launch.findings))
+
+    def reports(self, launch: Launch, strict: bool, started_at: float) -> tuple[list[RankReport], Summary]:
+        """A report for each of this task's ranks, and the job as this task sees it."""
+        shared: dict[str, Any] = {
+            "run_id": self.run_id,
+            "instance": self.instance,
+            "launcher": launch.launcher,
+            "backend": self.backend,
+            "world_size": self.world_size,
+            "store": self.store,
+            "versions": {"preflight": __version__} | self.versions,
+            "strict": strict,
+            "started_at": round(started_at, 3),
+            "duration_s": round(time.time() - started_at, 3),
+        }
+        own = merged(self.findings)
+        blame = Blame(own, strict)
+        reports = [
+            RankReport(
+                **shared,
+                **dict(self.figures),
+                rank=rank,
+                host=self.host,
+                verdict=blame.verdict(rank, self.host),
+                findings=[found for found in own if found.fails(strict) or not found.ranks or rank in found.ranks],
+            )
+            for rank in self.ranks
+        ]
+        findings = merged([*own, *self.job_findings])
+        blame = Blame(findings, strict)
+        roster = self.roster or [(rank, self.host) for rank in self.ranks]
+        roll = [RankVerdict(rank=rank, host=host, verdict=blame.verdict(rank, host)) for rank, host in roster]
+        roll += [RankVerdict(rank=rank, host=host, verdict="missing") for rank, host in self.absent]
+        summary = Summary(
+            **shared,
+            **dict(combined([self.job_figures, self.figures])),
+            verdict="fail" if blame.failed else "pass",
+            ranks=sorted(roll, key=lambda line: line.rank),
+            findings=findings,
+        )
+        return reports, summary

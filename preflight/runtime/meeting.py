@@ -1,0 +1,57 @@
+"""A store that has been reached, and the sign on it that says whose it is."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from preflight.model.launch import FileAddress, Launch, TcpAddress
+from preflight.probes.group import Ticket
+from preflight.runtime import wire
+from preflight.runtime.store import Store
+
+SIGN_KEY = "open"
+
+
+@dataclass(frozen=True)
+class Sign:
+    instance: str
+    world: int
+    host: str
+
+
+def read_sign(data: bytes | None) -> Sign | None:
+    try:
+        return wire.decode(Sign, data or b"")
+    except ValueError:
+        return None
+
+
+def run_prefix(launch: Launch) -> str:
+    return f"preflight/{launch.run_id}"
+
+
+@dataclass
+class Meeting:
+    store: Store
+    address: TcpAddress | FileAddress
+    """Numeric, with the port that was agreed on."""
+    name: str
+    """The address as the user knows it."""
+    leads: bool
+    lifeline: socket.socket | None = None
+    close: Callable[[], object] = field(default=lambda: None)
+    """For the store's host. It also keeps the server alive until then."""
+
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(self.address, f"{self.store.prefix}/group")
+
+    @property
+    def borrowed(self) -> bool:
+        """The store is the launcher's, and outlives this run: keys must be removed."""
+        return isinstance(self.address, TcpAddress) and self.address.agent
+
+    @property
+    def hosted(self) -> bool:
+        """The store is served by the leader's own process."""
+        return isinstance(self.address, TcpAddress) and not self.address.agent

@@ -1,0 +1,98 @@
+"""Heartbeats. Every task posts one; the leader reads them all, and the others read only the leader's."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from preflight.model.findings import Finding
+from preflight.model.liveness import Stop
+from preflight.runtime import wire
+from preflight.runtime.processes import in_background
+from preflight.runtime.store import Store, StoreLost
+from preflight.runtime.uplink import Uplink
+
+LEADER_KEY = "beat/leader"
+
+
+@dataclass
+class Beat:
+    count: int = 0
+    stage: str = "rendezvous"
+    step: str = "roll call"
+    alarm: int = -1
+    """The round in which a worker failed, so that the rest of its group need not wait."""
+    broken: int = -1
+    """The round in which the leader lost a task."""
+    stop: Stop | None = None
+    """Last words."""
+    failures: list[Finding] = field(default_factory=list)
+    """What the leader knew when it was stopped."""
+
+
+class Vitals:
+    """The latest beat of another task, and how long it has been the latest."""
+
+    def __init__(self) -> None:
+        self.beat = Beat()
+        self._data = b""
+        self._changed_at = time.monotonic()
+
+    def update(self, data: bytes) -> None:
+        if data != self._data:
+            try:
+                self.beat = wire.decode(Beat, data)
+            except ValueError:
+                return
+            self._data, self._changed_at = data, time.monotonic()
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._changed_at
+
+
+def beat_interval(tasks: int, op_timeout: float) -> float:
+    """Slower in a large job, so that the store sees at most about 500 beats a second."""
+    return min(max(0.25, tasks / 500), op_timeout / 4)
+
+
+class Pulse:
+    """Posts this task's beat from a thread of its own, and calls `listen` after each."""
+
+    def __init__(self, store: Store, key: str, uplink: Uplink, interval: float) -> None:
+        self.beat = Beat()
+        self.interval = interval
+        self.lost: StoreLost | None = None
+        self._store, self._key, self._uplink = store, key, uplink
+        self._wake = threading.Event()
+        self._running = True
+
+    def start(self, listen: Callable[[], None]) -> None:
+        in_background(lambda: self._run(listen))
+
+    def _run(self, listen: Callable[[], None]) -> None:
+        try:
+            while self._rested():
+                self._uplink.ping()
+                self.post()
+                listen()
+        except StoreLost as lost:
+            self.lost = lost
+
+    def _rested(self) -> bool:
+        self._wake.wait(self.interval)
+        self._wake.clear()
+        return self._running
+
+    def post(self) -> None:
+        self.beat.count += 1
+        self.beat.stage, self.beat.step = self._uplink.step.stage, self._uplink.step.name
+        if self._running:
+            self._store.put(self._key, wire.encode(self.beat))
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._running = False
+        self._wake.set()

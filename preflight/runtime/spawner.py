@@ -1,0 +1,118 @@
+"""The spawner: forked straight after torch's import and kept clean, so that a fresh worker costs a fork."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from preflight.model.secrets import redacted
+from preflight.model.text import clipped
+from preflight.probes import progress
+from preflight.runtime.channel import Channel
+from preflight.runtime.processes import fork, pending_signals, signal_socket, wait_readable
+
+T = TypeVar("T")
+
+
+class Call(Generic[T]):
+    """A module-level function and its arguments, for a worker whose environment also has `env`."""
+
+    def __init__(self, function: Callable[..., T], *args: object, env: Mapping[str, str] | None = None) -> None:
+        self.function, self.args, self.env = function, args, dict(env or {})
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Raised:
+    error: str
+
+
+class Spawner:
+    """The runner's handle. Workers are known by the number of their request, counted from 0."""
+
+    def __init__(self, unwanted: Channel) -> None:
+        """`unwanted` is closed in the spawner, so that its other end sees the runner's own exit."""
+        self.channel, theirs = Channel.pair()
+        self.pids: dict[int, int] = {}
+        self.exit_codes: dict[int, int] = {}
+        self._requests = 0
+
+        def main() -> None:
+            unwanted.close()
+            self.channel.close()
+            _serve(theirs)
+
+        fork(main)
+        theirs.close()
+
+    def start(self, call: Call[Any]) -> tuple[int, Channel]:
+        ours, theirs = Channel.pair()
+        with contextlib.suppress(OSError):
+            socket.send_fds(self.channel.socket, [b"w"], [theirs.fileno()])
+        theirs.close()
+        ours.send(call)
+        self._requests += 1
+        return self._requests - 1, ours
+
+    def update(self) -> None:
+        for number, pid, exit_code in self.channel.drain():
+            self.pids[number] = pid
+            if exit_code is not None:
+                self.exit_codes[number] = exit_code
+        if self.channel.closed:  # Its workers die with it.
+            self.exit_codes = dict.fromkeys(range(self._requests), -signal.SIGKILL.value) | self.exit_codes
+
+
+def _serve(runner: Channel) -> None:
+    numbers: dict[int, int] = {}
+    requests = 0
+    runner.socket.setblocking(False)
+    with signal_socket([signal.SIGCHLD]) as exits:
+        while True:
+            wait_readable([runner, exits], None)
+            pending_signals(exits)
+            while numbers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                runner.send((numbers.pop(ended[0]), ended[0], os.waitstatus_to_exitcode(ended[1])))
+            with contextlib.suppress(BlockingIOError):
+                _, descriptors, _, _ = socket.recv_fds(runner.socket, 1, 1)
+                if not descriptors:
+                    return
+                channel = Channel(socket.socket(fileno=descriptors[0]))
+                pid = fork(partial(_work, channel, runner))
+                channel.close()
+                numbers[pid] = requests
+                runner.send((requests, pid, None))
+                requests += 1
+
+
+def _work(runner: Channel, unwanted: Channel) -> None:
+    unwanted.close()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    call: Call[Any] = runner.receive()
+    os.environ.update(call.env)
+    progress.listeners.append(runner.send)
+    try:
+        runner.send(Returned(call.function(*call.args)))
+    except Exception as error:
+        traceback.print_exc()
+        runner.send(Raised(clipped(redacted(f"{type(error).__name__}: {error}".strip()), 2000)))
+        _linger(runner)  # Here, where the traceback still keeps the failed work's connections open.
+    _linger(runner)
+
+
+def _linger(runner: Channel) -> None:
+    """Stay until killed: were this rank's sockets to close, its peers would raise errors of their own."""
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        runner.receive()

@@ -1,0 +1,72 @@
+"""What the runner and the supervisor say to each other."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from preflight.model.liveness import Stop
+from preflight.runtime.channel import Channel
+from preflight.runtime.processes import in_background
+
+IMPORTING = "import torch"
+
+
+@dataclass(frozen=True)
+class Step:
+    """The runner is alive and here. It will speak again within `allow_s`."""
+
+    stage: str
+    name: str
+    allow_s: float
+
+
+PING, FINISHED, WRITTEN = "ping", "finished", "written"
+
+
+class Uplink:
+    """The runner's end."""
+
+    def __init__(self, channel: Channel, op_timeout: float) -> None:
+        self.channel = channel
+        self.step = Step("launch", "start", op_timeout)
+        self.on_stop: Callable[[Stop], object] = lambda stop: None
+        self._op_timeout = op_timeout
+        self._said_at = 0.0
+        self._echoes = threading.Semaphore(0)
+        self._written = threading.Event()
+
+    def listen(self) -> None:
+        """Start reading the supervisor's messages. Only after the spawner's fork, which needs a single thread."""
+        in_background(self._read)
+
+    def _read(self) -> None:
+        while not isinstance(message := self.channel.receive(), Stop):
+            if message == WRITTEN:
+                self._written.set()
+            else:
+                self._echoes.release()
+        try:
+            self.on_stop(message)
+        finally:
+            self.channel.send(FINISHED)
+
+    def enter(self, name: str, stage: str | None = None, allow_s: float | None = None) -> None:
+        """Say where the runner is. Every loop that waits calls this, as proof of life."""
+        step = Step(stage or self.step.stage, name, allow_s or self._op_timeout)
+        if step != self.step or time.monotonic() - self._said_at > 0.2:
+            self.step, self._said_at = step, time.monotonic()
+            self.channel.send(step)
+
+    def tick(self) -> None:
+        self.enter(self.step.name)
+
+    def ping(self) -> None:
+        """Wait for the supervisor's echo. One that is frozen or stopping gives none, so the whole task falls silent."""
+        self.channel.send(PING)
+        self._echoes.acquire()
+
+    def finish(self) -> None:
+        """Wait until the supervisor has written the reports."""
+        self.channel.send(FINISHED)
+        self._written.wait()

@@ -1,0 +1,27 @@
+"""Store values are size-limited JSON, never pickle: anyone on the network can write to a store."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+MAX_BYTES = 4 * 2**20
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode(value: object) -> bytes:
+    return _adapter(Any).dump_json(value)
+
+
+def decode(kind: type[T], data: bytes | str) -> T:
+    """Raises ValueError for anything but a well-formed `kind`."""
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"a value of {len(data)} bytes is over the limit of {MAX_BYTES}")
+    value: T = _adapter(kind).validate_json(data)
+    return value

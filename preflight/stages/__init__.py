@@ -1,0 +1,35 @@
+"""The stages, in the order in which they run: cheap and certain before slow.
+
+A stage conducts: it runs probes, hands their facts to checks, and records the findings with its `Task`.
+"""
+
+from preflight.runtime.runner import Program, Stage
+from preflight.runtime.task import Task
+from preflight.stages import collectives, dataloader, gpu, host, interface, launch, rendezvous, transport
+
+
+def _survey(task: Task) -> None:
+    task.kit = host.survey(task)
+    task.ledger.backend, task.ledger.versions = task.kit.backend, task.kit.versions
+    task.learn([])
+
+
+STAGES = (
+    Stage("launch", launch.run),
+    Stage("host", host.run, always=_survey),
+    # Before `gpu`, because which GPU a rank gets depends on who else turns out to share its node.
+    Stage("rendezvous", rendezvous.run),
+    Stage("gpu", gpu.run),
+    Stage("interface", interface.run),
+    Stage("transport", transport.run),
+    Stage("collectives", collectives.run, needs=("rendezvous", "launch", "host", "gpu", "interface")),
+    Stage("dataloader", dataloader.run),
+)
+
+JOB = Program(STAGES)
+
+
+def node_program(active: bool) -> Program:
+    """What `preflight node` runs. Only the active form needs torch."""
+    names = ("host", "rendezvous", "gpu", "transport", "collectives") if active else ("host", "gpu")
+    return Program(tuple(stage for stage in STAGES if stage.name in names), torch=active)

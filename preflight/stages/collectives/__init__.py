@@ -1,0 +1,38 @@
+"""Does the group form, compute the right sums, reach the bandwidth of its links, and form again?"""
+
+from dataclasses import replace
+
+from preflight.checks import collectives
+from preflight.config import Config
+from preflight.config.options import DEFAULT_MAX_BYTES
+from preflight.model.collectives import Plan
+from preflight.model.report import Backend
+from preflight.runtime.task import Task
+from preflight.stages import bandwidth
+from preflight.stages.collectives.diagnosis import diagnose
+from preflight.stages.collectives.trial import attempt, each_node, whole_job
+
+
+def sweep_plan(config: Config, backend: Backend) -> Plan:
+    """Sizes double from the smallest, in whole floats, and end at the largest."""
+    size, largest = (max(limit // 4 * 4, 4) for limit in (config.min_bytes, config.max_bytes or DEFAULT_MAX_BYTES))
+    sizes = [size << power for power in range(largest.bit_length()) if size << power < largest] + [largest]
+    budget_s, iterations = (10, 20) if backend == "nccl" else (1, 5)
+    return Plan(tuple(sizes), budget_s, iterations, reach_all=bool(config.max_bytes or config.min_busbw))
+
+
+def run(task: Task) -> None:
+    plan = sweep_plan(task.config, task.kit.backend)
+    if task.world_size == 1:  # No data moves, so there is nothing to time.
+        plan = replace(plan, sizes=plan.sizes[:1], iterations=0)
+    nodes = None
+    if 1 < task.nodes < task.world_size:
+        plan = replace(plan, budget_s=plan.budget_s / 2)
+        nodes = attempt(task, each_node, plan)
+        if not nodes.ok:
+            return diagnose(task, each_node, nodes)
+    job = attempt(task, whole_job, replace(plan, form_again=True))
+    if not job.ok:
+        return diagnose(task, whole_job, job)
+    task.note(*collectives.passed(task.kit.backend, task.world_size, max((row.bytes for row in job.rows), default=0)))
+    return bandwidth.judge(task, plan, nodes, job)

@@ -1,0 +1,131 @@
+"""One trial: fresh workers form some groups and carry out a plan."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import BinaryIO
+
+import psutil
+
+from preflight.explain.signatures import recognise
+from preflight.model.collectives import Clue, Group, Member, Plan, Result, Work
+from preflight.model.figures import SweepRow
+from preflight.model.job import Ruling, Seat
+from preflight.model.outcome import Outcome
+from preflight.model.secrets import redacted
+from preflight.model.text import clipped
+from preflight.probes.collectives import exercise
+from preflight.runtime.task import Call, Task
+
+Layout = Callable[[Sequence[Seat]], list[Group]]
+"""Which groups to form. Only the leader calls it."""
+
+_MAX_LOG_BYTES = 4 * 2**20
+_NCCL_ENV = {
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,ENV,NET,P2P,SHM",
+    # torch's watchdog would abort the ranks that lose a peer, and their deaths would look like the cause.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
+
+def whole_job(seats: Sequence[Seat]) -> list[Group]:
+    return [tuple(rank for seat in seats for rank in seat.ranks)]
+
+
+def each_node(seats: Sequence[Seat]) -> list[Group]:
+    """Those with at least two ranks."""
+    nodes: dict[int, list[int]] = {}
+    for seat in seats:
+        nodes.setdefault(seat.node, []).extend(seat.ranks)
+    return [tuple(ranks) for ranks in nodes.values() if len(ranks) > 1]
+
+
+@dataclass
+class Trial:
+    ok: bool = False
+    """On every rank of the job."""
+    own: list[Result] = field(default_factory=list)
+    logs: dict[int, str] = field(default_factory=dict)
+    """NCCL's INFO log for each of this task's ranks. Empty on gloo."""
+    everyone: list[Result] = field(default_factory=list)
+    """On the leader only. Just the first member of each group has its rows."""
+
+    @property
+    def rows(self) -> tuple[SweepRow, ...]:
+        """The sweep of this task's group: the same on all its members."""
+        return next((result.work.rows for result in self.own if result.work), ())
+
+
+@dataclass(frozen=True)
+class _Results:
+    results: list[Result]
+
+
+def attempt(
+    task: Task,
+    layout: Layout,
+    plan: Plan,
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    independent: bool = False,
+) -> Trial:
+    """Every task calls this alike. Unless the groups are `independent`, the first failure cancels them all."""
+    members = task.ask(None, lambda posts: _assign([seat for seat, _ in posts], layout), list[Member])
+    ticket, backend = task.ticket(), task.kit.backend
+    devices = {place.rank: place.device for place in task.seat.places}
+    free_bytes = psutil.virtual_memory().available // task.seat.node_ranks
+    trial = Trial()
+
+    def judge(posts: list[tuple[Seat, _Results]]) -> Ruling[bool]:
+        trial.everyone = [result for _, posted in posts for result in posted.results]
+        return Ruling(replies=[all(result.ok for result in trial.everyone)] * len(posts))
+
+    with ExitStack() as stack:
+        # In memory, so that it needs no writable folder and leaves nothing.
+        logs = [stack.enter_context(open(os.memfd_create("nccl-log"), "rb")) for _ in members]
+        calls = [
+            Call(
+                exercise,
+                *(ticket.within(str(member.group)), member, plan, backend, devices[member.rank], free_bytes),
+                env=(_log_env(log) if backend == "nccl" else {}) | dict(env or {}),
+            )
+            for member, log in zip(members, logs, strict=True)
+        ]
+        outcomes = stack.enter_context(task.crew(calls, timeout, one_group=not independent))
+        for member, outcome, log in zip(members, outcomes, logs, strict=True):
+            text = trial.logs[member.rank] = log.read(_MAX_LOG_BYTES).decode(errors="replace")
+            print(text, end="", file=sys.stderr, flush=True)
+            trial.own.append(_result(member, task.host, outcome, text))
+        trial.ok = task.ask(_Results([_to_post(result) for result in trial.own]), judge, bool)
+    return trial
+
+
+def _assign(seats: Sequence[Seat], layout: Layout) -> Ruling[list[Member]]:
+    parts: dict[int, list[Member]] = {}
+    for number, group in enumerate(layout(seats)):
+        for index, rank in enumerate(group):
+            parts.setdefault(rank, []).append(Member(rank, number, index, len(group)))
+    return Ruling(replies=[[member for rank in seat.ranks for member in parts.get(rank, [])] for seat in seats])
+
+
+def _log_env(log: BinaryIO) -> dict[str, str]:
+    return _NCCL_ENV | {"NCCL_DEBUG_FILE": f"/proc/{os.getpid()}/fd/{log.fileno()}"}
+
+
+def _result(member: Member, host: str, outcome: Outcome[Work], log: str) -> Result:
+    if not outcome.ending:
+        return Result(member, host, outcome.value)
+    warnings = [clipped(redacted(line.strip()), 500) for line in log.splitlines() if "NCCL WARN" in line][:50]
+    found = recognise("\n".join([*warnings, outcome.ending.error]))
+    clue = Clue(found.cause, clipped(found.line, 500), found.fix) if found else None
+    return Result(member, host, ending=outcome.ending, clue=clue, warning=next(iter(warnings), ""))
+
+
+def _to_post(result: Result) -> Result:
+    return replace(result, work=replace(result.work, rows=())) if result.work and result.member.index else result

@@ -1,0 +1,171 @@
+"""The roll call, from the leader's side and from a follower's."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from preflight.checks import process
+from preflight.checks.rendezvous import roll, store
+from preflight.model.findings import Finding
+from preflight.model.job import Place, Ruling, Seat
+from preflight.model.meeting import Admission, Arrival, Note, Notice, Roll
+from preflight.probes import identity
+from preflight.probes.endpoint import connection_name
+from preflight.runtime import wire
+from preflight.runtime.desk import Desk
+from preflight.runtime.follower import Follower
+from preflight.runtime.leader import Leader
+from preflight.runtime.meeting import SIGN_KEY, Meeting, Sign, read_sign
+from preflight.runtime.store import StoreLost, arrived
+from preflight.runtime.task import Task
+from preflight.runtime.team import TICK_S, TeamLost
+
+DESK_AFTER_S = 1.0
+_STRAGGLERS_S = 3.0
+"""When a failure is already certain, the wait for each further task, so that it hears the cause too."""
+
+
+class RollCall:
+    def __init__(self, task: Task) -> None:
+        self.task, self.launch = task, task.launch
+        self.started = time.monotonic()
+        self.deadline = self.started + task.config.join_seconds(self.started - task.started, task.launch.kubernetes)
+        self.sign = Sign(secrets.token_hex(6), task.launch.world, task.host)
+        self.desk = Desk(task.launch.run_id)
+        self.answered_at: float | None = None
+        task.take_seat(roll.seated([self._arrival()], numbered=False)[0])
+
+    @property
+    def waited_s(self) -> float:
+        return time.monotonic() - self.started
+
+    def _arrival(self, meeting: Meeting | None = None) -> Arrival:
+        task, launch = self.task, self.launch
+        return Arrival(
+            launch.rank,
+            launch.world,
+            task.host,
+            identity.machine(),
+            identity.network(),
+            gpus=len(task.kit.gpus),
+            nproc=task.config.nproc_per_node,
+            one_rank=launch.one_rank or (launch.local_world or 1) > 1,
+            local_rank=launch.local_rank,
+            device=launch.device,
+            patience_s=self.deadline - time.monotonic(),
+            lifeline=connection_name(*meeting.lifeline.getsockname()[:2]) if meeting and meeting.lifeline else "",
+        )
+
+    def announce(self, failures: Sequence[Finding]) -> None:
+        """Task 0 cannot host the store: tell those who come looking."""
+        self.desk.notice = Notice(tuple(failures), final=True)
+        self.desk.open()
+        while len(self.desk.notes) < self.launch.world - 1 and time.monotonic() < self.deadline:
+            self.task.uplink.enter("tell the other tasks")
+            if not self.desk.visited.wait(min(_STRAGGLERS_S, self.task.op_timeout)):
+                return
+            self.desk.visited.clear()
+
+    def attend(self, meeting: Meeting, reconsider: Callable[[Roll], Roll] = lambda taken: taken) -> None:
+        """Join the team at a store. `reconsider` lets the leader reread a roll call with gaps."""
+        task = self.task
+        task.ledger.store, task.ledger.leads = meeting.name, meeting.leads
+        task.learn([])
+        try:
+            if meeting.leads:
+                self._lead(meeting, reconsider)
+            else:
+                self._follow(meeting)
+        except StoreLost as lost:
+            task.note(process.store_lost("rendezvous", meeting.name, lost.silent))
+        except TeamLost as lost:
+            task.note(*lost.findings)
+
+    def _lead(self, meeting: Meeting, reconsider: Callable[[Roll], Roll]) -> None:
+        task = self.task
+        if meeting.borrowed:
+            meeting.store.put(SIGN_KEY, wire.encode(self.sign))
+        leader = Leader(meeting, task.ledger, task.uplink, task.op_timeout, task.config.strict)
+        arrivals = self._gather(leader, meeting)
+        taken = reconsider(
+            roll.take_roll(list(arrivals.values()), self.desk.notes, self.launch, meeting.name, self.waited_s)
+        )
+        findings = list(taken.findings)
+        if taken.whole and task.config.expect_nodes:
+            findings.append(roll.node_count(taken.seats, task.config.expect_nodes))
+        nodes = len({seat.node for seat in taken.seats})
+        own, *others = (
+            Admission(seat, taken.seats[0], taken.world_size, nodes, self.sign.instance) for seat in taken.seats
+        )
+        members = dict(zip(arrivals, zip(arrivals.values(), taken.seats, strict=True), strict=True))
+        del members[0]
+        leader.admit(own.seat, members, taken.whole, Ruling(findings, [wire.encode(other) for other in others]))
+        task.ledger.roster = [(rank, seat.host) for seat in taken.seats for rank in seat.ranks]
+        task.ledger.absent = taken.absent
+        task.team = leader
+        self._admit(own, findings)
+
+    def _gather(self, leader: Leader, meeting: Meeting) -> dict[int, Arrival]:
+        """Wait until all have come, a failure is certain, or the first task's join timeout ends."""
+        arrivals, deadline, last_news = {0: self._arrival()}, self.deadline, time.monotonic()
+        full = meeting.store.watch(["full"])
+        while True:
+            self.task.uplink.enter("roll call")
+            if new := leader.new_arrivals():
+                last_news = time.monotonic()
+                deadline = min(deadline, last_news + min(arrival.patience_s for arrival in new.values()))
+                arrivals |= new
+            present, notes = list(arrivals.values()), self.desk.notes
+            missing = roll.missing_tasks(present)
+            certain = roll.contradictory(present) and time.monotonic() - last_news > _STRAGGLERS_S
+            if (
+                certain
+                or time.monotonic() > deadline
+                or all(task in notes and notes[task].failures for task in missing)
+            ):
+                break
+            if self.waited_s > DESK_AFTER_S:
+                self._post_notice(missing, present, notes, meeting)
+            if full.done():  # Everyone has a number, and the last few are still writing.
+                time.sleep(min(TICK_S, (time.monotonic() - last_news) / 2 + 0.001))
+            else:
+                arrived(full, TICK_S)
+        meeting.store.put("full", b"1")
+        return arrivals
+
+    def _post_notice(
+        self, missing: list[int], present: list[Arrival], notes: Mapping[int, Note], meeting: Meeting
+    ) -> None:
+        if meeting.hosted:
+            kept_out = [task for task in missing if task in notes and notes[task].filtered]
+            self.desk.notice = Notice(tuple(roll.absences(kept_out, present, notes, self.launch, meeting.name)))
+            self.desk.open()
+
+    def _follow(self, meeting: Meeting) -> None:
+        task, arrival = self.task, self._arrival(meeting)
+        sign = read_sign(meeting.store.peek(SIGN_KEY))
+        host = sign.host if sign else meeting.name.rpartition(":")[0]
+        follower = Follower(
+            meeting, task.ledger, task.uplink, task.op_timeout, Seat(0, host, "", 0, 0, (Place(0, None),), 1, 1)
+        )
+        answered = follower.arrive(arrival, self.deadline)
+        if answered and answered[1]:
+            admission = wire.decode(Admission, answered[1])
+            follower.leader, task.team = admission.leader, follower
+            self._admit(admission, answered[0].findings)
+            return
+        follower.rest()
+        if answered:
+            task.note(*roll.too_late(arrival, answered[0].findings, sign.world if sign else arrival.world))
+        else:
+            task.note(store.leader_absent(self.launch, meeting.name))
+
+    def _admit(self, admission: Admission, findings: Sequence[Finding]) -> None:
+        task, self.answered_at = self.task, time.time()
+        task.nodes, task.ledger.world_size, task.ledger.instance = (
+            admission.nodes,
+            admission.world_size,
+            admission.instance,
+        )
+        task.take_seat(admission.seat)
+        task.learn(findings)

@@ -1,0 +1,143 @@
+"""Meeting at a TCP store. Task 0 hosts it, then dials it by its public name like everyone else."""
+
+import time
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import Any
+
+from preflight.checks.rendezvous import store
+from preflight.model.findings import Finding
+from preflight.model.launch import TcpAddress, derived_ports
+from preflight.model.meeting import Note, Notice
+from preflight.model.text import endpoint_text
+from preflight.probes import endpoint
+from preflight.probes.group import open_store, serve_store
+from preflight.runtime import desk, wire
+from preflight.runtime.dial import Dialler
+from preflight.runtime.meeting import SIGN_KEY, Meeting, run_prefix
+from preflight.runtime.processes import in_background, raise_open_file_limit
+from preflight.runtime.store import Store
+from preflight.runtime.team import TICK_S
+from preflight.stages.rendezvous.roll import DESK_AFTER_S, RollCall
+
+_LOOPBACK = "127.0.0.1"
+_RIVAL_S = 1.0
+"""How long task 0, finding its port taken, looks for a second task 0 of this run behind it."""
+
+
+def meet(call: RollCall) -> None:
+    task, launch = call.task, call.launch
+    address = launch.address if isinstance(launch.address, TcpAddress) else TcpAddress(_LOOPBACK, 0)
+    ports = derived_ports(launch.run_id) if address.port is None else (address.port,)
+    server = None
+    if launch.rank == 0 and not address.agent:
+        if not (server := _host(call, address, ports)):
+            return
+        ports = (server.port,)
+    dialler = Dialler(launch, address, ports, task.op_timeout)
+    failures = _await_store(call, dialler, address)
+    meeting = dialler.meeting
+    if server and not meeting and server.add(f"{run_prefix(launch)}/arrivals", 0):
+        # Others have found this store, so the address is right, and only this host cannot use it.
+        task.own(*failures)
+        meeting = _by_loopback(call, address, server.port)
+    if not meeting:
+        task.note(*failures)
+        return
+    if launch.rank == 0 and (address.agent or (server and dialler.sign in (call.sign, None))):
+        meeting = replace(meeting, leads=True, close=lambda: server)
+    backwards = in_background(lambda: endpoint.look_up_backwards(dialler.attempt.address or _LOOPBACK))
+    call.attend(meeting)
+    if call.answered_at and not failures:
+        task.own(store.lookup_speed(address.host, dialler.resolve_s, not wait([backwards], store.SLOW_LOOKUP_S).done))
+        task.note(store.CONNECT.passed(f"the store at {meeting.name} answers"))
+
+
+def _host(call: RollCall, address: TcpAddress, ports: tuple[int, ...]) -> Any:
+    """The store's server. None if there can be none, and then this task's roll call is over."""
+    task, launch = call.task, call.launch
+    # Each task has three connections, and each rank one while its group exists.
+    needed = launch.world * (3 + (task.config.nproc_per_node or len(task.seat.places))) + 64
+    if (limit := raise_open_file_limit()) < needed:
+        return _give_up(call, store.too_few_descriptors(limit, needed))
+    problem = ""
+    for port in ports:
+        try:
+            endpoint.listener(port).close()
+            server = serve_store(port)
+        except (OSError, RuntimeError) as error:
+            problem = getattr(error, "strerror", None) or "in use"
+        else:
+            server.set(f"{run_prefix(launch)}/{SIGN_KEY}", wire.encode(call.sign))
+            return server
+    rival = Dialler(launch, replace(address, host=_LOOPBACK), ports, task.op_timeout)
+    rival.done.wait(_RIVAL_S)
+    rival.done.set()
+    if rival.meeting and rival.sign and rival.sign.world == launch.world and not rival.meeting.store.peek("answer/0"):
+        return call.attend(rival.meeting)
+    return _give_up(call, store.port_taken(ports[0], problem, endpoint.port_holder(ports[0]), address.port is not None))
+
+
+def _give_up(call: RollCall, failure: Finding) -> None:
+    call.task.own(failure)
+    call.announce(call.task.ledger.findings[-1:])
+
+
+def _by_loopback(call: RollCall, address: TcpAddress, port: int) -> Meeting:
+    local = TcpAddress(_LOOPBACK, port)
+    keys = Store(open_store(local), open_store(local), run_prefix(call.launch), call.task.op_timeout)
+    return Meeting(keys, local, endpoint_text(address.host, port), leads=True)
+
+
+def _await_store(call: RollCall, dialler: Dialler, address: TcpAddress) -> list[Finding]:
+    """Wait until the dialler is in. Otherwise returns why it is not."""
+    task, launch = call.task, call.launch
+    visit: Future[Notice | None] | None = None
+    visited_at, notice = 0.0, Notice()
+    while not dialler.done.wait(TICK_S):
+        task.uplink.enter("connect to the store")
+        attempt = dialler.attempt
+        if visit and visit.done():
+            notice, visit = visit.result() or notice, None
+        if notice.final or _hopeless(call, dialler, address):
+            dialler.done.set()
+            if notice.failures:
+                return list(notice.failures)
+            return [store.unreachable(attempt, address.host, launch, task.host, call.waited_s)]
+        late = call.waited_s > DESK_AFTER_S / 2 and time.monotonic() - visited_at > 0.5
+        if late and not visit and attempt.address and launch.rank and not address.agent:
+            note = Note(launch.run_id, launch.rank, task.host, attempt.result == "filtered" and dialler.unchanged_s > 1)
+            visit, visited_at = in_background(lambda: desk.visit(attempt.address, note)), time.monotonic()  # noqa: B023
+    return []
+
+
+def _hopeless(call: RollCall, dialler: Dialler, address: TcpAddress) -> bool:
+    """The join timeout is for tasks that are slow to start. What does not depend on another task gets the op timeout."""
+    attempt, launch = dialler.attempt, call.launch
+    if time.monotonic() > call.deadline or store.surely_wrong(attempt, launch):
+        return True
+    if launch.kubernetes or dialler.unchanged_s < call.task.op_timeout:
+        return False
+    stranger = attempt.result in ("silent", "foreign") and address.port is not None
+    return stranger or attempt.result in ("resolving", "unresolved") or launch.rank == 0
+
+
+def send_regrets(call: RollCall) -> None:
+    """Without torch there is no store client, but the desk can still be told why."""
+    task, launch = call.task, call.launch
+    address, failures = launch.address, tuple(finding for finding in task.ledger.findings if finding.fails())
+    task.note(store.CONNECT.skipped("needs torch"))
+    if not isinstance(address, TcpAddress) or address.agent:
+        return
+    if launch.rank == 0:
+        call.announce(failures)
+        return
+    note = Note(launch.run_id, launch.rank, task.host, failures=failures)
+
+    def keep_trying() -> None:
+        while not desk.visit(address.host, note):
+            time.sleep(0.25)
+
+    told, deadline = in_background(keep_trying), min(call.deadline, time.monotonic() + task.op_timeout)
+    while not wait([told], TICK_S).done and time.monotonic() < deadline:
+        task.uplink.enter("tell the other tasks")
