@@ -64,10 +64,6 @@ class Cgroups:
         """This process's cgroup, then each ancestor that is visible. Empty if the controller is not mounted."""
         return self._chains[controller]
 
-    def hidden(self, controller: str) -> bool:
-        """The process is in such a cgroup, but cannot see its files."""
-        return (controller in self._paths or "" in self._paths) and not self._chains[controller]
-
     def _chain(self, controller: str) -> list[Path]:
         # A hybrid host has a v2 line too, but a controller that a v1 line names is not on it.
         v1 = controller in self._paths

@@ -13,9 +13,10 @@ from preflight.probes.cgroups import Cgroups, read_table
 SHM = Path("/dev/shm")
 
 
-def read_room() -> Room:
+def read_room(files_of: int = 0) -> Room:
+    """`files_of` is the process whose limit on open files counts; this one by default."""
     cgroups = Cgroups()
-    limits = (*cgroups.cores(), *memory_limits(cgroups), *shm_limits(), *cgroups.processes(), *_ulimits())
+    limits = (*cgroups.cores(), *memory_limits(cgroups), *shm_limits(), *cgroups.processes(), *_ulimits(files_of))
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return Room(
         cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0)):x}",
@@ -51,8 +52,8 @@ def shm_limits() -> Iterator[Limit]:
         yield Limit("shm", space.f_bavail * space.f_frsize, "mount", source, str(device))
 
 
-def _ulimits() -> Iterator[Limit]:
-    yield Limit("files", resource.getrlimit(resource.RLIMIT_NOFILE)[0], "ulimit", "ulimit -n")
+def _ulimits(files_of: int) -> Iterator[Limit]:
+    yield Limit("files", resource.prlimit(files_of, resource.RLIMIT_NOFILE)[0], "ulimit", "ulimit -n")
     most, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
     if most != resource.RLIM_INFINITY and user != 0:  # Root is exempt.
         yield Limit("processes", max(most - _threads_of(user), 0), "ulimit", f"ulimit -u of {most}", f"{user}:{most}")

@@ -1,19 +1,20 @@
 """Do the planned workers fit? One finding per resource for the whole job, told of the host where it is tightest."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from preflight.checks.dataloader.fit import COMFORT, Load, largest_batch, largest_settings, scarcest
+from preflight.checks.dataloader import advice
+from preflight.checks.dataloader.fit import Load, largest_batch, largest_settings, scarcest
 from preflight.checks.dataloader.needs import need
 from preflight.checks.dataloader.pools import Member, Pool, pools
 from preflight.model.causes import Cause
 from preflight.model.figures import Budget, Figures
-from preflight.model.findings import Check, Finding
-from preflight.model.job import Ruling, blaming
+from preflight.model.findings import CHECKS, Check, Finding
+from preflight.model.job import Ruling, Seat, blaming
 from preflight.model.launch import Launch
-from preflight.model.resources import Resource
+from preflight.model.resources import Claim, Plan, Resource
 from preflight.model.text import counted, size_text
 
 CORES = Check("dataloader.cores", "Is there a core for each rank and each of its workers?")
@@ -51,43 +52,52 @@ _CONTAINER_NOTE = " These limits are this container's own: an init container nee
 Weighed = list[tuple[Pool, Load]]
 
 
-def budget(members: list[Member], launch: Launch, checked: Sequence[Resource] = tuple(_RULES)) -> Ruling[Figures]:
-    """Judge the job. Each task's reply is the budget of its own tightest limits."""
+def budget(members: list[Member], launch: Launch, wants: Callable[[str], bool]) -> Ruling[Figures]:
+    """Judge the job. Each task's reply is the budget of its own tightest limits. `wants` picks the checks."""
     weighed = [(pool, Load.of(pool)) for pool in pools(members)]
     weighed.sort(key=lambda each: (each[1].fails, each[1].pressure, -each[1].limit.free), reverse=True)
-    judge = _Judge(weighed, members, launch, checked)
-    return Ruling([judge.finding(resource) for resource in _RULES], _figures(weighed, members))
-
-
-def wanted_resources(wants: Any) -> list[Resource]:
-    """The resources whose checks `wants` accepts: the others must not shape the advice."""
-    return [resource for resource, rule in _RULES.items() if wants(rule.check.id)]
+    judge = _Judge(weighed, [claim.plan for _, claim in members], launch, wants)
+    findings = [judge.finding(resource) for resource in _RULES]
+    if len(members) < launch.world and launch.local_world != 1:
+        absent = "needs every task, to know how many ranks share the node"
+        findings = [CHECKS[each.check].skipped(absent) if each.status == "pass" else each for each in findings]
+    return Ruling(findings, _figures(weighed, members))
 
 
 class _Judge:
-    def __init__(self, weighed: Weighed, members: list[Member], launch: Launch, checked: Sequence[Resource]) -> None:
-        self._weighed, self._launch = weighed, launch
-        self._plans = [claim.plan for _, claim in members]
-        self._loads = [load for _, load in weighed if load.limit.resource in checked] or [weighed[0][1]]
-        self._planned = any(plan.workers is not None for plan in self._plans)
+    """`weighed` has the tightest limit first."""
+
+    def __init__(self, weighed: Weighed, plans: list[Plan], launch: Launch, wants: Callable[[str], bool]) -> None:
+        self._weighed, self._plans, self._launch = weighed, plans, launch
+        # A limit whose check the user left out must not shape the advice.
+        loads = [load for _, load in weighed]
+        self._loads = [load for load in loads if wants(_RULES[load.limit.resource].check.id)] or loads
+        self._workers = max((plan.workers for plan in plans if plan.workers is not None), default=None)
         self._note = _CONTAINER_NOTE if launch.kubernetes else ""
+
+    @cached_property
+    def _settings(self) -> tuple[int, int]:
+        return largest_settings(self._loads, self._workers or 0, max(plan.prefetch for plan in self._plans))
 
     def finding(self, resource: Resource) -> Finding:
         rule = _RULES[resource]
         weighed = [(pool, load) for pool, load in self._weighed if load.limit.resource == resource]
         if not weighed:
             return rule.check.skipped(f"found no limit on {rule.name}")
-        if not self._planned:
+        if self._workers is None:
             return self._room(weighed) if resource == "cores" else self._unplanned(weighed)
         pool, load = weighed[0]
         if rule.in_bytes and not load.fails and not any(plan.batch for plan in self._plans):
             return self._unsized(weighed)
         if short := [each for each, its in weighed if (its.fails if load.fails else not its.fits)]:
             make = rule.check.failed if load.fails else rule.check.warned
-            return make(rule.cause, self._shortage(pool, load, short), fix=self._fix(pool, load), **_blame(short, load))
-        message = f"{rule.amount(load.needed)} of {rule.quantity(load.limit.free).replace(' of ', ' free in ')}"
+            fix = advice.fix(pool, load, self._settings, self._launch)
+            details = _blame(short, load)
+            details["workers_that_fit"], details["prefetch_that_fits"] = self._settings
+            return make(rule.cause, self._shortage(pool, load, short), fix=fix, **details)
+        message = f"{rule.amount(load.needed)} of {rule.quantity(load.limit.free)}"
         if resource == "cores":
-            message = f"{counted(max(plan.workers or 0 for plan in self._plans), 'worker')} per rank: {message}"
+            message = f"{counted(self._workers, 'worker')} per rank: {message}"
         return self._passed(rule.check, f"{message} ({load.limit.source})", load, headline=resource == "cores")
 
     def _passed(self, check: Check, message: str, load: Load, headline: bool = False, **more: Any) -> Finding:
@@ -103,7 +113,7 @@ class _Judge:
         message = f"room for {counted(workers, 'worker')} per rank: {has} ({load.limit.source})"
         if not starved:
             return self._passed(CORES, message, load, headline=True, workers_that_fit=workers)
-        fix = f"For 2 workers per rank, {self._more(pool, load.changed(workers=2))}"
+        fix = f"For 2 workers per rank, {advice.more(pool, load.changed(workers=2), self._launch)}"
         blame = _blame([each for each, _ in starved], load)
         return CORES.warned(Cause.CPU_OVERSUBSCRIBED, f"{message}.{self._note}", fix=fix, workers_that_fit=0, **blame)
 
@@ -138,54 +148,6 @@ class _Judge:
             f"{'That is' if alone else 'Per rank'}: {terms}.{self._note}"
         )
 
-    def _fix(self, pool: Pool, load: Load) -> str:
-        planned = max(plan.workers or 0 for plan in self._plans), max(plan.prefetch for plan in self._plans)
-        more = self._more(pool, load)
-        if load.limit.resource == "cores" and load.allows:
-            return "export OMP_NUM_THREADS=1"
-        workers, prefetch = largest_settings(self._loads, *planned)
-        if workers:
-            return f"Use num_workers={workers}, prefetch_factor={prefetch}; or {more}"
-        if planned[0] and not load.changed(workers=0).fails:
-            return f"Use num_workers=0; or {more}"
-        return more[0].upper() + more[1:]
-
-    def _more(self, pool: Pool, load: Load) -> str:
-        """How to raise this limit far enough."""
-        limit, launch = load.limit, self._launch
-        extra = math.ceil(load.needed / COMFORT - limit.free)
-        if limit.resource == "cores":
-            cores = math.ceil(load.needed)
-            if launch.kubernetes:
-                return f"ask for more cores: resources.limits.cpu: {math.ceil(cores / len(pool.members))}"
-            if launch.slurm:
-                nodes = {seat.node: seat.node_tasks for seat, _ in pool.members}
-                # An inner launcher's tasks are all inside one Slurm task.
-                tasks = len(pool.members) if launch.launcher == "slurm" else len(nodes)
-                return f"ask for more cores: srun --cpus-per-task={math.ceil(cores / tasks)}"
-            return f"give these ranks {cores} cores" + (
-                f": docker run --cpus={cores}" if limit.kind == "cgroup" else ""
-            )
-        if limit.resource == "shm":
-            size = _whole_size(load.needed / COMFORT * 1.5)
-            if launch.kubernetes:
-                return f"mount at /dev/shm an emptyDir with medium: Memory and sizeLimit: {size}i"
-            return f"enlarge /dev/shm: docker run --shm-size={size.lower()}, or mount -o remount,size={size} /dev/shm"
-        if limit.resource == "memory":
-            option = "resources.limits.memory" if launch.kubernetes else "--mem" if launch.slurm else "the memory limit"
-            size = size_text(extra)
-            return f"raise {option} by {size}" if limit.kind == "cgroup" else f"use hosts with {size} more free memory"
-        if limit.resource == "files":
-            return f"raise the limit: ulimit -n {2 ** math.ceil(math.log2(load.needed / COMFORT))}"
-        option = (
-            "ulimit -u" if limit.kind == "ulimit" else "pids.max (docker's --pids-limit, the kubelet's podPidsLimit)"
-        )
-        return f"raise {option} by {extra}"
-
-
-def _whole_size(size: float) -> str:
-    return f"{math.ceil(size / 2**30)}G" if size > 2**29 else f"{math.ceil(size / 2**26) * 64}M"
-
 
 def _evidence(load: Load) -> dict[str, Any]:
     return {"needed": round(load.needed, 2), "available": round(load.limit.free, 2), "limit": load.limit.source}
@@ -206,7 +168,7 @@ def _figures(weighed: Weighed, members: list[Member]) -> list[Figures]:
     ]
 
 
-def _figure(load: Load, seat: Any, claim: Any) -> Budget:
+def _figure(load: Load, seat: Seat, claim: Claim) -> Budget:
     rule = _RULES[load.limit.resource]
     known = claim.plan.workers is not None and (claim.plan.batch or not rule.in_bytes)
     return Budget(

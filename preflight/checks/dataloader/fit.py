@@ -100,7 +100,7 @@ def largest_settings(loads: Sequence[Load], workers: int, prefetch: int) -> tupl
     """The workers and prefetch factor, at most those planned, that fit everywhere. Prefetch gives way first."""
     for least_prefetch in (min(prefetch, 2), 1):
         if fitting := scarcest(loads, workers, prefetch=least_prefetch)[0]:
-            return fitting, _largest(prefetch, lambda factor: _allowed(loads, workers=fitting, prefetch=factor))  # noqa: B023
+            return fitting, _largest(prefetch, lambda factor: _allowed(loads, workers=fitting, prefetch=factor))
     return 0, 0
 
 

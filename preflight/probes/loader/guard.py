@@ -1,0 +1,189 @@
+"""Watches the loader from outside. A thread would not do: the user's code can hold the GIL, or crash."""
+
+import contextlib
+import multiprocessing.util
+import os
+import re
+import shutil
+import signal
+import sys
+import time
+import traceback
+from dataclasses import replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from preflight.model.loader import Measurement, Trial, Trouble
+from preflight.model.resources import Limit
+from preflight.model.text import signal_name, size_text
+from preflight.probes import progress
+from preflight.probes.cgroups import Cgroups, read_table, read_text
+from preflight.probes.loader import family, witness
+from preflight.probes.loader.reading import Request, Unusable, measure
+from preflight.probes.resources import memory_limits
+
+_POLL_S = 0.01
+_CLEANING_S = 15
+"""How long the guard itself may be silent, on top of the op timeout."""
+_SIGNS_OF_A_KILL = re.compile("SIGKILL|signal: Killed|exited unexpectedly|^EOFError|^Connection(Reset|Refused)Error")
+
+
+def run_loader(request: Request) -> Trial:
+    """Work for a fresh worker. After a success the child lives on, since slower ranks may still need its group."""
+    progress.mark("starting the dataloader", extra_s=_CLEANING_S)
+    sockets = multiprocessing.util.get_temp_dir()  # Made here for all to inherit: killed workers would leave theirs.
+    # Without a name, nothing is left however this ends. Workers that are spawned reach it through /proc.
+    notes = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('stacks')}")
+    memory = _Memory()
+    ours, theirs = Pipe(duplex=False)
+    child = os.fork()
+    if not child:
+        _child(request, witness.Witness(str(notes)), theirs)
+    guard = _Guard(child, ours, notes, memory)
+    result = guard.watch(request.step_s)
+    measured = isinstance(result, Measurement)
+    family.end(guard.pids, spared=child if measured else None)
+    shutil.rmtree(sockets, ignore_errors=True)
+    trial = Trial(request.rank, alone=request.ticket is None)
+    return replace(trial, measurement=result) if isinstance(result, Measurement) else replace(trial, trouble=result)
+
+
+def _child(request: Request, own: witness.Witness, guard: Connection) -> NoReturn:
+    keep: list[object] = []
+    try:
+        own.attend()
+        with contextlib.suppress(OSError):  # Should the kernel be quicker than the guard, it takes the loader.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        result: Measurement | Trouble
+        try:
+            result = measure(request, own, guard.send, keep)
+        except Unusable as error:
+            result = Trouble("unusable", "", str(error))
+        except BaseException:  # sys.exit() in the user's code is a failure too.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            sys.stderr.write(text := traceback.format_exc())
+            result = _raised(text)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker is killed.
+        guard.send(result)
+        while True:
+            signal.pause()
+    finally:
+        os._exit(1)
+
+
+def _raised(text: str) -> Trouble:
+    error = witness.last_error(text)
+    return Trouble("raised", "", error, witness.users_line(text), witness.shortage(error), witness.in_collective(text))
+
+
+class _Memory:
+    """Tells when memory is about to run out, and whether the kernel has killed for it."""
+
+    def __init__(self) -> None:
+        self._cgroups = Cgroups()
+        self._kills = self._oom_kills()
+        self._free = min((limit.free for limit in memory_limits(self._cgroups)), default=0)
+        self._reserve = min(max(self._free / 10, 64 * 2**20), self._free / 4, 2 * 2**30)
+
+    def running_out(self) -> Limit | None:
+        """The faster it goes, the earlier: the next look may be late on a crowded host."""
+        limit = min(memory_limits(self._cgroups), key=lambda limit: limit.free, default=None)
+        if limit is None:
+            return None
+        fall, self._free = max(self._free - limit.free, 0), limit.free
+        return limit if limit.free < self._reserve + min(2 * fall, 2 * self._reserve) else None
+
+    @staticmethod
+    def _oom_kills() -> int:
+        return read_table(Path("/proc/vmstat")).get("oom_kill", 0)
+
+    def killed(self) -> bool:
+        return self._oom_kills() > self._kills
+
+
+class _Guard:
+    def __init__(self, child: int, messages: Connection, notes: Path, memory: _Memory) -> None:
+        self._child, self._messages, self._notes, self._memory = child, messages, notes, memory
+        self._step, self._step_began = "starting", time.monotonic()
+        self.pids = {child}
+
+    def watch(self, step_s: float) -> Measurement | Trouble:
+        marked = 0.0
+        while True:
+            result = self._listen() or self._crashed() or self._starving() or self._hung(step_s)
+            if isinstance(result, Measurement):
+                return result
+            if result:
+                return self._explained(result)
+            if time.monotonic() > marked + 0.5:
+                marked = time.monotonic()
+                progress.mark(self._step, extra_s=_CLEANING_S)
+
+    def _listen(self) -> Measurement | Trouble | None:
+        deadline = time.monotonic() + _POLL_S
+        while (left := deadline - time.monotonic()) > 0 and self._messages.poll(left):
+            message = self._messages.recv()
+            if isinstance(message, Measurement | Trouble):
+                return message
+            if isinstance(message, str):
+                self._step, self._step_began = message, time.monotonic()
+            else:
+                self.pids.update(message)
+        return None
+
+    def _crashed(self) -> Trouble | None:
+        if witness.UNSENT in (notes := read_text(self._notes)):
+            return _raised(notes)
+        if self._messages.poll():  # Its last steps come first.
+            return None
+        pid, status = os.waitpid(self._child, os.WNOHANG)
+        if not pid:
+            return None
+        code = os.waitstatus_to_exitcode(status)
+        detail = f"died of {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        return Trouble("died", "", detail)
+
+    def _starving(self) -> Trouble | None:
+        limit = self._memory.running_out()
+        if not limit:
+            return None
+        processes = family.freeze()
+        start = family.written_bytes(os.getpid())
+        grown = sum(max(family.written_bytes(process.pid) - start, 0) for process in processes)
+        detail = f"only {size_text(limit.free)} of memory was left ({limit.source})"
+        return Trouble("stopped", "", detail, lacked="memory", grown_bytes=grown)
+
+    def _hung(self, step_s: float) -> Trouble | None:
+        if time.monotonic() < self._step_began + step_s:
+            return None
+        # A rank waits for a worker, and idle workers are in torch's code alone: so workers first.
+        workers = [process.pid for process in family.members() if process.pid != self._child]
+        deadline, stack, where = time.monotonic() + 2, "", ""
+        for pid in (*workers, self._child):
+            if not where and (pid == self._child or time.monotonic() < deadline):
+                stack = self._stack(pid)
+                where = witness.users_line(stack)
+        return Trouble("hung", "", f"made no progress for {step_s:g} s", where, waiting=witness.in_collective(stack))
+
+    def _stack(self, pid: int) -> str:
+        os.truncate(self._notes, 0)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, witness.DUMP_SIGNAL)
+        seen = ""
+        for _ in range(15):
+            time.sleep(0.02)
+            if seen == (seen := read_text(self._notes)) != "":
+                break
+        return seen
+
+    def _explained(self, trouble: Trouble) -> Trouble:
+        """Add what only the guard knows: the step, the stack of a process that crashed, and the kernel's kills."""
+        notes = read_text(self._notes)
+        if fatal := re.search("Fatal Python error: (.+)", notes):
+            detail = trouble.detail if trouble.how == "died" else f"lost a worker ({fatal[1]})"
+            trouble = Trouble("died", "", detail, witness.users_line(notes), witness.shortage(fatal[1]))
+        elif _SIGNS_OF_A_KILL.search(trouble.detail) and self._memory.killed():
+            trouble = Trouble("died", "", "lost a process to the kernel's OOM killer", lacked="memory")
+        return replace(trouble, step=self._step)
