@@ -78,7 +78,7 @@ def _from_folder(folder: Path) -> Summary:
     run = newest_run(reports)
     if others := [path.name for path in reports if path not in run]:
         shown = ", ".join(others[:_NAMES_SHOWN]) + (", ..." if len(others) > _NAMES_SHOWN else "")
-        _note(f"left out {counted(len(others), 'report')} of an earlier run: {shown}")
+        _note(f"left out {counted(len(others), 'report')} of another run: {shown}")
     if not leaders or not any(same_run(leaders, report) for report in run.values()):
         return summarised(list(run.values()))
     summary = summarised(list(run.values()), {rank.rank: rank.host for rank in leaders.ranks if rank.host})

@@ -11,7 +11,7 @@ _SWEEP_HEADING = f"{'size':>10} {'time us':>10} {'algbw':>7} {'busbw':>7}"
 
 
 def rate_text(rate: float) -> str:
-    return f"{rate:.2f}" if rate < 1000 else f"{rate:.0f}"
+    return f"{rate:.{3 if rate < 1 else 2 if rate < 1000 else 0}f}"
 
 
 def sweep_lines(sweep: Sequence[SweepRow], most: int) -> list[Line]:
@@ -45,12 +45,12 @@ def topology_lines(topologies: Sequence[Topology]) -> list[Line]:
     if shown is None or len(shown.links) < 2:
         return []
     others = f" (the reports hold {len(topologies) - 1} more)" if len(topologies) > 1 else ""
-    names = [f"GPU{index}" for index in range(len(shown.links))]
+    names = [clipped(name, 5) for name in shown.gpus]
     return [
         Line((f"GPU topology of {hosts_within(shown.hosts, 50)}", "bold"), others),
         Line(" " * 8, *((f"{name:<6}", "dim") for name in names)),
         *(
             Line((f"  {name:<6}", "dim"), *(f"{clipped(link, 5):<6}" for link in links))
-            for name, links in zip(names, shown.links, strict=True)
+            for name, links in zip(names, shown.links, strict=False)
         ),
     ]

@@ -106,9 +106,15 @@ def _stage_lines(report: Report) -> list[Line]:
     lines = []
     for stage in digest.stage_results(report):
         aside = f" {stage.aside}" if stage.aside else ""
-        text = _fitted(digest.split_lines(stage.headline.message)[0], COLUMNS - 21 - len(aside))
+        text = _headline(stage.headline.message, COLUMNS - 21 - len(aside))
         lines.append(Line("  ", _label(stage.status), f"  {_fitted(stage.name, 11):<13}", text, (aside, "dim")))
     return lines
+
+
+def _headline(message: str, columns: int) -> str:
+    """The first line, cut between words: half a number would mislead."""
+    line = one_line(digest.split_lines(message)[0])
+    return line if len(line) <= columns else line[: columns - 4].rsplit(" ", 1)[0] + " ..."
 
 
 def _problem_lines(problems: Sequence[Finding], room: int) -> list[Line]:

@@ -39,7 +39,7 @@ def sweep(ranks=8, floor=None):
 
 def topology(hosts, gpus=8):
     links = [["X" if a == b else "NV2" if a // 4 == b // 4 else "SYS" for b in range(gpus)] for a in range(gpus)]
-    return Topology(hosts=hosts, gpus=["Tesla V100-SXM2-16GB"] * gpus, links=links)
+    return Topology(hosts=hosts, gpus=[f"GPU{index}" for index in range(gpus)], links=links)
 
 
 def budgets(hosts):

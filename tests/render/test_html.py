@@ -117,7 +117,7 @@ def test_one_slow_host_stands_out_among_a_thousand(show):
     shown = show(one_slow_host(1024, 1))
     assert [row[:2] for row in grid(shown)] == [["1", "gpu0002"], ["0,2-1023", "gpu[0001,0003-1024]"]]
     assert shown.each("#ranks .squares .fail", "e.title") == ["gpu0002: fail"]
-    assert shown.each("#paths .squares .slow", "e.title") == ["gpu0002: 0.90"]
+    assert shown.each("#paths .squares .slow", "e.title") == ["gpu0002: 0.900"]
     assert shown.each(".partners th")[0] == "gpu0002"
 
 

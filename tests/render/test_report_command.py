@@ -51,7 +51,7 @@ def test_a_smaller_run_in_a_reused_folder_is_not_mixed_with_the_last(tmp_path, m
     write(tmp_path, summary([failed()], instance="old", started_at=JOB.started_at - 5))
     code, job, err = merge(write(tmp_path, JOB))
     assert (code, job) == (0, JOB)
-    assert "left out 6 reports of an earlier run: rank-2.json, rank-3.json" in err
+    assert "left out 6 reports of another run: rank-2.json, rank-3.json" in err
 
 
 def test_a_second_claimant_is_read(tmp_path, merge):

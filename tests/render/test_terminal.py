@@ -78,6 +78,7 @@ def test_a_failed_run_reads_like_this():
         ([skipped("gpu.a", "no GPU"), skipped("gpu.b")], "skip gpu no GPU"),
         ([passed("gpu.a", headline=True), warned("gpu.b", message="hot")], "warn gpu hot"),
         ([warned("gpu.a"), failed("gpu.b", message="gone\nfor good"), failed("gpu.c")], "FAIL gpu gone"),
+        ([failed("gpu.a", message="x" * 90 + " 1234567890 MiB")], "FAIL gpu " + "x" * 90 + " ..."),
     ],
 )
 def test_a_stage_shows_its_worst_status(findings, line):

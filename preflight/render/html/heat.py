@@ -17,7 +17,6 @@ class Heat:
         rates = sorted(path.gbit_per_s for path in paths if path.gbit_per_s is not None)
         # The upper quartile, not the median: one slow host of three is on two thirds of the paths.
         self.good = rates[len(rates) * 3 // 4] if rates else None
-        self.fastest = max(rates, default=0.0)
         self.failures = [path for path in paths if path.failure is not None]
         self._touching: dict[str, list[PathRate]] = {}
         for path in paths:
@@ -32,9 +31,9 @@ class Heat:
             return "fail"
         if path.gbit_per_s is None or self.good is None:
             return "skip"
-        if path.gbit_per_s < self.good / 2 or self.fastest <= 0:
+        if path.gbit_per_s < self.good / 4 or self.good <= 0:
             return "slow"
-        return f"h{min(int(path.gbit_per_s / self.fastest * _SHADES), _SHADES - 1)}"
+        return f"h{min(int(path.gbit_per_s / self.good * _SHADES), _SHADES - 1)}"
 
     def slowest_first(self, host: str) -> list[PathRate]:
         return sorted(self._touching[host], key=_speed)
