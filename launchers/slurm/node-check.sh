@@ -11,6 +11,8 @@ LOG=/var/log/preflight-node.log
 PROLOG_OPTIONS=""
 # Add the folder of scontrol, if it is elsewhere.
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# A health check is not told where slurm.conf is, and scontrol needs it. Keep this file beside it, or set it here.
+[ -z "$SLURM_CONF" ] && [ -f "${0%/*}/slurm.conf" ] && SLURM_CONF=${0%/*}/slurm.conf
 
 # Only what slurmd says of this node and its GPUs gets through. -I ignores PYTHON* and the user's site-packages.
 isolated_python() {

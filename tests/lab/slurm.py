@@ -56,7 +56,7 @@ def wait_for(condition, what, timeout=60):
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.1)
+        time.sleep(0.2)
     return value
 
 

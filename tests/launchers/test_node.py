@@ -1,0 +1,99 @@
+"""`preflight node`, on the NVML stand-in."""
+
+import json
+
+import pytest
+
+from tests.gpu.standin import h100, v100_pcie
+from tests.lab.job import PREFLIGHT, findings, rank_reports, run
+
+PROLOG = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd", "SLURM_JOB_ID": 1, "SLURM_JOB_NUM_NODES": 2}
+
+
+@pytest.fixture
+def node(tmp_path):
+    """Gives the exit code and the summary."""
+
+    def node(machine, *flags, cuda=False, **env):
+        result = run([*PREFLIGHT, "node", "--json", *flags], machine.env(tmp_path, cuda) | env, tmp_path)
+        assert result.out, result.text
+        return result.code, json.loads(result.out)
+
+    return node
+
+
+def causes(summary, status):
+    return {finding["cause"] for finding in findings(summary, status)}
+
+
+def test_a_healthy_node_needs_no_torch_waits_for_nobody_and_writes_nothing(node, tmp_path):
+    (tmp_path / "torch.py").write_text("open('imported', 'w')")
+    code, summary = node(v100_pcie(), RANK=1, WORLD_SIZE=2, MASTER_ADDR="localhost", MASTER_PORT=1)
+    assert (code, summary["verdict"], summary["world_size"]) == (0, "pass", 1)
+    assert findings(summary, "pass", "gpu.present")[0]["message"] == "4 x Tesla V100-PCIE-16GB"
+    assert [path.name for path in tmp_path.iterdir() if not path.name.startswith("machine-")] == ["torch.py"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "flags", "cause"),
+    [
+        (v100_pcie().with_fault("ecc", gpu=2), [], "gpu-hardware"),
+        (v100_pcie().with_fault("hang", gpu=2), ["--timeout=5"], "gpu-hardware"),
+        (v100_pcie().with_driver_mismatch(), ["--active"], "driver-mismatch"),
+        (h100().with_fault("fabric"), [], "fabric-manager"),
+        (v100_pcie(), ["--expect-gpus=8"], "gpu-missing"),
+    ],
+)
+def test_the_nodes_own_faults_fail(node, machine, flags, cause):
+    code, summary = node(machine, *flags)
+    assert (code, summary["verdict"], causes(summary, "fail")) == (1, "fail", {cause})
+
+
+@pytest.mark.parametrize("flags", [[], ["--strict"]])
+def test_all_else_only_warns(node, tmp_path, flags):
+    code, summary = node(v100_pcie().with_fault("exclusive-held"), "--report-dir=reports", *flags)
+    assert (code, summary["verdict"], causes(summary, "warn")) == (0, "pass", {"gpu-busy"})
+    assert [report["verdict"] for report in [*summary["ranks"], *rank_reports(tmp_path / "reports")]] == ["pass"] * 2
+
+
+def test_running_out_of_time_is_no_fault_of_the_node(node):
+    code, summary = node(v100_pcie().with_fault("hang"), "--timeout=1", "--op-timeout=30")
+    assert (code, causes(summary, "warn")) == (0, {"time-limit"})
+
+
+def test_report_only(node):
+    code, summary = node(v100_pcie().with_fault("ecc"), "--report-only")
+    assert (code, summary["verdict"]) == (0, "fail")
+
+
+@pytest.mark.parametrize(("gpus", "code"), [({}, 0), ({"SLURM_JOB_GPUS": "0,1"}, 0), ({"SLURM_JOB_GPUS": "2"}, 1)])
+def test_a_prolog_tests_only_its_jobs_gpus(node, gpus, code):
+    assert node(v100_pcie().with_fault("ecc", gpu=2), **PROLOG, **gpus)[0] == code
+
+
+def test_active_adds_an_all_reduce(node):
+    code, summary = node(v100_pcie(2), "--active", "--timeout=120", "--max-bytes=64K", cuda=True)
+    assert (code, summary["world_size"]) == (0, 2)
+    assert summary["sweep"]
+
+
+def test_a_torch_that_is_too_new_for_the_driver_drains_nothing(node):
+    code, summary = node(v100_pcie(2).set("CudaVersion", to=11080), "--active", "--timeout=120", cuda=True)
+    assert (code, causes(summary, "fail")) == (0, set())
+    assert "driver-mismatch" in causes(summary, "warn")
+
+
+def test_a_bad_option_is_logged_and_drains_nothing():
+    result = run([*PREFLIGHT, "node", "--timeout=soon"])
+    assert result.code == 0
+    assert "'soon'" in result.err
+
+
+def test_a_drain_that_is_refused_is_logged(tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text("#!/bin/sh\necho 'Invalid user id' >&2; exit 1\n")
+    scontrol.chmod(0o755)
+    env = v100_pcie().with_fault("ecc").env(tmp_path) | {"PATH": tmp_path, "SLURMD_NODENAME": "n1"}
+    result = run([*PREFLIGHT, "node", "--drain"], env)
+    assert result.code == 1
+    assert "cannot drain n1: Invalid user id" in result.err

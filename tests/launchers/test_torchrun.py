@@ -1,0 +1,35 @@
+"""torchrun and accelerate. The sbatch examples run torchrun inside srun."""
+
+import socket
+import sys
+
+from tests.lab.job import ROOT, free_port, run
+from tests.lab.tools import tool
+from tests.launchers.runs import assert_passed
+
+MODULE = ["-m", "preflight", "--max-bytes", "64K"]
+
+
+def test_static(start, tmp_path):
+    flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=hp-1"]
+    agents = [start("torchrun", *flags, f"--node-rank={node - 1}", *MODULE, node=node) for node in (1, 2)]
+    assert_passed([agent.finish() for agent in agents], tmp_path, "torchrun", ["hp-1", "hp-1", "hp-2", "hp-2"])
+
+
+def test_c10d_with_its_endpoint_on_the_second_node(start, tmp_path):
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=hp-2:29400", "--rdzv-id=j1"]
+    agents = [start("torchrun", *flags, *MODULE, node=node) for node in (1, 2)]
+    assert_passed([agent.finish() for agent in agents], tmp_path, "torchrun", ["hp-1", "hp-2"])
+
+
+def test_four_ranks_on_one_node(tmp_path):
+    result = run(["torchrun", "--nproc-per-node=4", f"--master-port={free_port()}", *MODULE], cwd=tmp_path)
+    assert_passed([result], tmp_path, "torchrun", [socket.gethostname()] * 4)
+    assert result.out.count("Reports:") == 1
+
+
+def test_accelerate(tmp_path):
+    launch = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu", "--num_processes=2"]
+    env = {"PYTHONPATH": f"{ROOT}:{tool('accelerate')}", "HF_HOME": tmp_path, "HF_HUB_OFFLINE": 1}
+    result = run([*launch, f"--main_process_port={free_port()}", *MODULE], env, tmp_path)
+    assert_passed([result], tmp_path, "torchrun", [socket.gethostname()] * 2)
