@@ -13,10 +13,11 @@ from preflight.probes.sysfs import read
 
 def software() -> Software:
     import torch
+    from torch.cuda import nccl
 
     folder = Path(torch.__file__).parents[1]
     has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
-    built = ".".join(map(str, torch.cuda.nccl.version()[:3])) if has_nccl else None  # type: ignore[no-untyped-call]
+    built = ".".join(map(str, nccl.version()[:3])) if has_nccl else None  # type: ignore[no-untyped-call]
     path = _mapped_nccl()
     environment = _active_environment()
     own_torch = sorted(environment.glob("lib/python*/site-packages/torch/version.py")) if environment else []

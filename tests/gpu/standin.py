@@ -77,7 +77,7 @@ class Machine:
         return self.set("Init", to="!18").set("cuInit", to="!803")
 
     def with_cuda_order(self, *indices):
-        for position in range(self.count):
+        for position in range(max(self.count, len(indices))):
             self.set("CudaDevice", position, to=indices[position] if position < len(indices) else None)
         return self
 

@@ -8,10 +8,10 @@ import json
 import os
 import signal
 import socket
-import types
 
 import torch
 import torch.distributed as dist
+from torch.cuda import nccl
 from torch.overrides import TorchFunctionMode
 
 DEFAULTS = {
@@ -101,7 +101,7 @@ def install():
     dist.is_nccl_available = lambda: True
     dist.init_process_group = _on_gloo(dist.init_process_group)
     cuda = torch.cuda
-    cuda.nccl = types.SimpleNamespace(version=lambda: tuple(SETTINGS["nccl"]))
+    nccl.version = lambda: tuple(SETTINGS["nccl"])
     cuda.get_arch_list = lambda: SETTINGS["architectures"]
     cuda.mem_get_info = lambda device=None: (SETTINGS["free_bytes"], 2**34)
     cuda.can_device_access_peer = lambda device, peer: device != peer

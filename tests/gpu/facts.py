@@ -1,0 +1,37 @@
+"""Facts for the tests of pure checks."""
+
+from preflight.model.gpu import SWITCH, Pcie, Route
+from preflight.model.job import Place, Seat
+from preflight.model.transport import Wiring
+from tests.gpu.standin import CUBE_MESH
+
+MIB = 2**20
+
+
+def seat(task=0, ranks=None, node=0, host=None, machine=None, node_tasks=1, node_ranks=None):
+    places = tuple(Place(rank, index) for index, rank in enumerate([task] if ranks is None else ranks))
+    host = host or f"h{node}"
+    return Seat(task, host, machine or f"boot{node}", node, 0, places, node_tasks, node_ranks or len(places))
+
+
+def wired(count, distance, capability=(7, 0), generation=3, nvlinks=lambda gpu: {}):
+    def routes(gpu):
+        return {str(other): Route(distance(gpu, other), True) for other in range(count) if other != gpu}
+
+    return [Wiring(str(gpu), capability, Pcie(generation, 16), nvlinks(gpu), routes(gpu)) for gpu in range(count)]
+
+
+def two_sockets(count=4):
+    return wired(count, lambda a, b: "NODE" if a // 2 == b // 2 else "SYS")
+
+
+def cube_mesh():
+    return wired(8, lambda a, b: "SYS", nvlinks=lambda gpu: {end: CUBE_MESH[gpu].count(end) for end in CUBE_MESH[gpu]})
+
+
+def switched(capability, links):
+    return wired(8, lambda a, b: "SYS", capability, 4, lambda gpu: {SWITCH: links})
+
+
+def verdict(finding):
+    return finding.status, finding.cause and finding.cause.value
