@@ -23,6 +23,8 @@ ENDING = (
     "[rank5]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
     "[rank2]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation timeout\n"
 )
+# A child starts with its parent's peak memory, so a small process stands between this one and the command.
+PEAK = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2], file=sys.stderr)"
 Lines = Callable[[random.Random, int], str]
 
 
@@ -31,8 +33,8 @@ def training(dice: random.Random, step: int) -> str:
     rank, pid = step % 64, 4000 + step % 8
     return (
         f"2025-03-01 09:{step % 60:02}:{step % 59:02},{step % 1000:03} [rank{rank}] INFO step {step} "
-        f"loss={dice.random():.5f} lr={dice.random():.2e} grad_norm={dice.random():.3f} tokens/s={dice.randrange(10**6)}\n"
-        f"\r\x1b[32m{step % 100}%|{'#' * (step % 20):<20}| {step}/9999999 [01:02<03:04, {dice.random():.2f}it/s]\x1b[0m\n"
+        f"loss={dice.random():.5f} lr={dice.random():.2e} tokens/s={dice.randrange(10**6)}\n"
+        f"\r\x1b[32m{step % 100}%|{'#' * (step % 20):<20}| {step}/9999999 [01:02, {dice.random():.2f}it/s]\x1b[0m\n"
         f"gpu{rank // 8:02}:{pid}:{pid} [{rank % 8}] NCCL INFO AllReduce: opCount {step:x} sendbuff "
         f"0x{dice.getrandbits(48):x} recvbuff 0x{dice.getrandbits(48):x} count 1048576 datatype 7 op 0 root 0\n"
     )
@@ -66,14 +68,10 @@ def measure(name: str, path: Path, pieces: Iterable[bytes]) -> None:
     with path.open("wb") as file:
         file.writelines(pieces)
     started = time.perf_counter()
-    # VmHWM, unlike ru_maxrss, does not inherit this process's peak.
-    report = "import atexit, sys; atexit.register(lambda: sys.stderr.write(open('/proc/self/status').read()))"
-    program = f"{report}; import runpy; runpy.run_module('preflight', run_name='__main__')"
-    done = subprocess.run(
-        [sys.executable, "-c", program, "explain", "--json", path], capture_output=True, text=True, check=True
-    )
+    command = [sys.executable, "-m", "preflight", "explain", "--json", str(path)]
+    done = subprocess.run([sys.executable, "-Sc", PEAK, *command], capture_output=True, text=True, check=True)
     seconds, size = time.perf_counter() - started, path.stat().st_size / MB
-    peak = int(done.stderr.partition("VmHWM:")[2].split()[0]) * 1024 / MB
+    peak = int(done.stderr) * 1024 / MB
     first = json.loads(done.stdout)["findings"][0]
     print(f"{name:<12}{size:9.1f}{seconds:9.2f}{size / seconds:8.0f}{peak:9.0f}  {first['cause'] or first['status']}")
 

@@ -18,7 +18,7 @@ from preflight.model.text import counted, printable
 _PROOFS = 5
 _WARNINGS = 3
 _LOADER = "--num-workers N --prefetch-factor N --batch-bytes SIZE"
-_CAUGHT_BY = {
+CAUGHT_BY = {
     "preflight --only launch,rendezvous": "env-missing env-invalid launched-twice world-size-mismatch rank-missing "
     "rank-duplicate name-resolution master-unreachable port-in-use config-mismatch",
     "preflight --only rendezvous --init-method file:///PATH": "store-not-shared",
@@ -68,7 +68,7 @@ def _failure(job: Job, verdict: Verdict) -> Finding:
         knock_ons=story.knock_ons(job, verdict),
         harmless=list(dict.fromkeys(meaning(event) for event in job.having(Role.HARMLESS, among=job.events))),
         absent_ranks=sorted(job.ranks - job.seen_ranks) if job.seen_ranks else [],
-        caught_by=next((command for command, causes in _CAUGHT_BY.items() if verdict.cause in causes.split()), None),
+        caught_by=next((command for command, causes in CAUGHT_BY.items() if verdict.cause in causes.split()), None),
     )
     return Finding(
         check="explain.cause",

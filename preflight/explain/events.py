@@ -9,7 +9,7 @@ from preflight.explain.lines import NOBODY, Message, Time, Who
 from preflight.explain.signatures import ASIDES, Match, Role, Signature, catalogue, matches
 from preflight.model.text import clipped, signal_name
 
-MOST_RANKS = 1 << 17
+_MOST_LISTED = 512
 _LONGEST_QUOTE = 400
 _SIGNAL_WORDS = {
     "killed": "SIGKILL",
@@ -59,9 +59,9 @@ class Event:
 
 
 def numbers(text: str) -> list[int]:
-    """0-2,5 -> 0, 1, 2, 5."""
+    """0-2,5 -> 0, 1, 2, 5. One line of a real log lists far fewer than the limit."""
     runs = (range(int(low), int(high or low) + 1) for low, high in re.findall(r"(\d+)(?:-(\d+))?", text))
-    return list(itertools.islice(itertools.chain.from_iterable(runs), MOST_RANKS))
+    return list(itertools.islice(itertools.chain.from_iterable(runs), _MOST_LISTED))
 
 
 def events_in(message: Message, wrapped: Sequence[str], file: str, line: int, order: int) -> Iterator[Event]:
@@ -79,7 +79,8 @@ def events_in(message: Message, wrapped: Sequence[str], file: str, line: int, or
 def _matches(text: str, wrapped: Sequence[str]) -> list[tuple[Match, str]]:
     """The asides and the one best other match. A match may run on into the next lines, but starts in this one."""
     found = {match.signature: (match, text) for match in matches(text)}
-    if found and wrapped:
+    # A line that shows a fault by itself is not the rest of this one.
+    if found and (wrapped := list(itertools.takewhile(_shows_no_fault, wrapped))):
         # Terminals wrap inside a word, and rich between words.
         for joined in (" ".join([text, *wrapped]), "".join([text, *wrapped])):
             for match in matches(joined):
@@ -88,6 +89,10 @@ def _matches(text: str, wrapped: Sequence[str]) -> list[tuple[Match, str]]:
                     found[match.signature] = match, joined
     ranked = sorted(found.values(), key=lambda each: each[0].signature.precedence)
     return ranked[:1] + [each for each in ranked[1:] if each[0].signature.role in ASIDES]
+
+
+def _shows_no_fault(text: str) -> bool:
+    return all(match.signature.role is not Role.FAULT for match in matches(text))
 
 
 def _from_near(start: int, text: str) -> str:

@@ -8,8 +8,10 @@ from dataclasses import replace
 from preflight.explain.events import Event
 from preflight.explain.lines import NOBODY, Who
 
-_RANK_FILE = re.compile(r"(?:(?<![a-z_])rank[-_.]?|workerlog\.)(\d{1,7})(?!\d)[^/]*(?:/std(?:out|err)[^/]*)?$")
-_TORCHRUN_FILE = re.compile(r"attempt_\d+/(\d{1,3})/[^/]+$")
+_MOST_NAMESAKES = 8
+_RANK_FILE = re.compile(r"(?<![a-z])(?<!local_)(?<!node_)rank[-_.]?(\d{1,7})(?!\d)[^/]*(?:/std(?:out|err)[^/]*)?$")
+# torchrun's --log-dir, and paddle's.
+_LOCAL_RANK_FILE = re.compile(r"(?:attempt_\d+/|workerlog\.)(\d{1,3})(?:/[^/]+)?$")
 
 
 def short(host: str) -> str:
@@ -54,7 +56,7 @@ def _own_names(event: Event) -> Who:
         return who
     if named := _RANK_FILE.search(event.file):
         return who.plus(Who(rank=int(named[1])))
-    if named := _TORCHRUN_FILE.search(event.file):
+    if named := _LOCAL_RANK_FILE.search(event.file):
         return who.plus(Who(local_rank=int(named[1])))
     return who
 
@@ -85,7 +87,9 @@ class _Directory:
 
     def completed(self, event: Event) -> Who:
         for name in _names(event.file, event.who):
-            fitting = [who for who in self._ranks.get(name, {}).values() if who.plus(event.who) == event.who.plus(who)]
+            known = self._ranks.get(name, {})
+            whos = known.values() if len(known) <= _MOST_NAMESAKES else []
+            fitting = [who for who in whos if who.plus(event.who) == event.who.plus(who)]
             if len(fitting) == 1:
                 return event.who.plus(fitting[0])
         return event.who
@@ -93,11 +97,12 @@ class _Directory:
 
 def _names(file: str, who: Who) -> Iterator[Hashable]:
     if who.pid is not None:
+        yield file, who.task, "pid", who.pid
         yield file, "pid", who.pid
         if who.host:
             yield who.host, "pid", who.pid
     if who.local_rank is not None:
-        yield file, "local", who.local_rank
+        yield file, who.task, "local", who.local_rank
 
 
 def _tasks_are_ranks(events: list[Event]) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 
-from preflight.explain.events import MOST_RANKS, Event
+from preflight.explain.events import Event
 from preflight.explain.identity import identified, process
 from preflight.explain.scan import Logs
 from preflight.explain.signatures import ASIDES, Role
@@ -14,18 +14,13 @@ from preflight.model.causes import Cause
 FIRST_HAND = (Role.FAULT, Role.CRASH, Role.EXCEPTION)
 COMPLAINTS = (Role.WAITED, Role.LOST)
 
+_MOST_RANKS = 1 << 17
 _NO_TROUBLE = (*ASIDES, Role.WARNING, Role.HARMLESS, Role.UNRECOGNISED)
 _WENT_ON = 1000
 """A job that writes this many lines without trouble has survived what came before them."""
 _IGNORED_TRACEBACK = 40
-_ALSO_AFTER_A_FAILURE = (
-    Cause.PORT_IN_USE,
-    Cause.NAME_RESOLUTION,
-    Cause.MASTER_UNREACHABLE,
-    Cause.RANK_MISSING,
-    Cause.GPU_BUSY,
-    Cause.DATALOADER_BROKEN,
-)
+_WHILE_STARTING = (Cause.PORT_IN_USE, Cause.NAME_RESOLUTION, Cause.MASTER_UNREACHABLE, Cause.RANK_MISSING)
+_ALSO_AFTER_A_FAILURE = (*_WHILE_STARTING, Cause.GPU_BUSY, Cause.DATALOADER_BROKEN)
 """What a job meets as it is torn down or restarted."""
 
 
@@ -73,7 +68,7 @@ class Job:
 
     @cached_property
     def seen_ranks(self) -> set[int]:
-        return {event.who.rank for event in self.events if event.who.rank is not None and event.who.rank < MOST_RANKS}
+        return {event.who.rank for event in self.events if event.who.rank is not None and event.who.rank < _MOST_RANKS}
 
     @cached_property
     def world(self) -> int | None:
@@ -81,15 +76,16 @@ class Job:
         sizes = [event.number("world") or 0 for event in self.events]
         sizes += [(event.number("count") or 0) + 1 for event in self.named("gloo-group")]
         size = max(sizes, default=0)
-        return size if max(self.seen_ranks, default=0) < size <= MOST_RANKS else None
+        return size if max(self.seen_ranks, default=0) < size <= _MOST_RANKS else None
 
     @cached_property
     def ranks(self) -> set[int]:
         """Those that must exist."""
         return set(range(self.world or max(self.seen_ranks, default=-1) + 1))
 
-    def host_of(self, rank: int) -> str | None:
-        return next((event.who.host for event in self.events if event.who.rank == rank and event.who.host), None)
+    @cached_property
+    def hosts(self) -> dict[int | None, str]:
+        return {event.who.rank: event.who.host for event in self.events if event.who.host}
 
     @cached_property
     def originals(self) -> list[Event]:
@@ -191,6 +187,13 @@ def _survived(troubles: list[Event], progress: list[Event], lengths: dict[str, i
     first_hand = _Lines(event for event in troubles if event.role in FIRST_HAND)
     steps, finishes = _Lines(progress), _Lines(event for event in progress if event.id == "finished")
 
+    in_training = _Lines(
+        event
+        for event in troubles
+        if event.id in ("watchdog", "gloo-timeout", "gpu-allocation", "kernel-bug")
+        or (event.role is Role.EXCEPTION and event.who.rank is not None)
+    )
+
     def got_over(event: Event) -> bool:
         file, line, end = event.file, event.line, lengths[event.file]
         next_trouble = serious.next_after(file, line)
@@ -203,6 +206,7 @@ def _survived(troubles: list[Event], progress: list[Event], lengths: dict[str, i
         # Other ranks' progress may be written after an exception that ends the job.
         if event.role is Role.EXCEPTION:
             return went_on or (not next_trouble and finishes.any_in(file, line, end))
-        return went_on or steps.any_in(file, line, next_trouble or end)
+        reached = (steps, in_training) if event.signature.cause in _WHILE_STARTING else (steps,)
+        return went_on or any(lines.any_in(file, line, next_trouble or end) for lines in reached)
 
     return set(filter(got_over, troubles))

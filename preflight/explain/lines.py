@@ -53,7 +53,8 @@ _PREFIXES = (
     r"\[pod/(?P<host2>[\w.-]{1,253})/[\w.-]{1,63}\]",  # kubectl --prefix
     r"\[(?P<host3>[a-z][\w.-]{0,63}):(?<!\.py:)(?P<pid2>\d{1,7}) {0,6}(?::\d{1,7}){0,2}\]",  # Open MPI, UCX
     rf"(?:{_MONTH}) [ \d]\d {_CLOCK} (?P<host4>[\w.-]{{1,64}})(?: kernel:)?",  # syslog
-    r"(?!slurmstepd)(?P<host5>(?=[a-z.]{0,63}[\d-])[a-z0-9][a-z0-9.-]{1,63}):(?: |$)",  # pdsh
+    # pdsh. Programs sign their messages in the same way.
+    r"(?!slurmstepd|nvidia-|python|debug|mlx)(?P<host5>(?=[a-z.]{0,63}[\d-])[a-z0-9][a-z0-9.-]{1,63}):(?: |$)",
     r"(?P<host6>[a-z][\w.-]{0,63}[-_]\d{1,4}) {1,40}\|",  # docker compose
     rf"\[?(?:{_STAMP}|{_CLOCK})\]?:?",
     r"\[ {0,8}\+?\d{1,9}\.\d{6}\]",  # dmesg

@@ -31,7 +31,8 @@ FIELDS = {
     "absent": _NUMBERS,
     "private": r"(?:::ffff:)?(?:127\.[\d.]{5,11}|172\.17\.0\.\d{1,3}|172\.(?:1[89]|2\d)\.0\.1|192\.168\.122\.1"
     r"|169\.254\.[\d.]{3,7}|fe80:[\w:%.-]{1,60}|::1)(?![\d.])",
-    "virtual": r"(?<=[\] ])(?:docker|virbr|br-|veth|cni|flannel|cali|tun|tailscale|lxc|lxd|vmnet|usb|idrac)[\w.-]{0,15}(?=:)",
+    "virtual": r"(?<=[\] ])(?:docker|virbr|br-|veth|cni|flannel|cali|tun|tailscale|lxc|lxd|vmnet|usb|idrac)"
+    r"[\w.-]{0,15}(?=:)",
     # How a process ended.
     "code": r"-?\d{1,3}(?!\d)",
     "signal": r"\d{1,2}(?!\d)|SIG[A-Z0-9]{2,6}|Killed|Terminated|Aborted|Segmentation fault|Bus error|Hangup|Interrupt"
@@ -53,6 +54,8 @@ FIELDS = {
 
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _TOKEN = re.compile(r"(\{\w+\}|\*|^\^|\$$)")
+_EVERYWHERE = frozenset(b"th is with not in to o on or n rror il ils".split())
+"""The skeletons of the, is, with, error, failed and their like."""
 _HEX = string.hexdigits.encode()
 _FOLD = bytes(
     ord(letter.lower() if letter in string.ascii_letters else "\n" if letter in "\r\n" else " ")
@@ -65,8 +68,8 @@ def skeleton(text: bytes) -> bytes:
 
     Lines that differ only in their numbers and addresses get one skeleton, so a huge log has few of them.
     """
-    # What is left of "Error" is set apart, so that ValueError and OSError have a word in common.
-    return text.translate(_FOLD, _HEX).replace(b"rror", b" rror")
+    # What is left of "Error" and "Exception" is set apart, so that ValueError and OSError have a word in common.
+    return text.translate(_FOLD, _HEX).replace(b"rror", b" rror").replace(b"xption", b" xption")
 
 
 class Phrase:
@@ -76,7 +79,7 @@ class Phrase:
         self.text = text
         words = skeleton(_TOKEN.sub(" ", text).encode()).split()
         # The first word may be glued to what another writer printed.
-        self.words = frozenset(words[1:] if len(words) > 3 else words)
+        self.words = frozenset(words[1:] if len(set(words[1:]) - _EVERYWHERE) > 2 else words)
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -107,13 +110,14 @@ def _token_pattern(token: str) -> str:
 
 
 class Index(Generic[T]):
-    """Phrases, each with its owner, filed under their longest word."""
+    """Phrases, each with its owner, filed under their longest uncommon word."""
 
     def __init__(self, entries: Iterable[tuple[Phrase, T]]) -> None:
         self._entries = list(entries)
         self._by_key: dict[bytes, list[int]] = {}
         for place, (phrase, _) in enumerate(self._entries):
-            self._by_key.setdefault(max(sorted(phrase.words), key=len), []).append(place)
+            key = max(sorted(phrase.words), key=lambda word: (word not in _EVERYWHERE, len(word)))
+            self._by_key.setdefault(key, []).append(place)
         self.keys = frozenset(self._by_key)
 
     def candidates(self, shape: bytes) -> list[tuple[Phrase, T]]:

@@ -16,7 +16,7 @@ from preflight.model.text import size_text
 
 BLOCK = 1 << 20
 LONGEST_LINE = 1 << 20
-GZIP_FREE = 128 << 20
+GZIP_FREE = 64 << 20
 """A gzip may expand to this much, and past it to GZIP_RATIO times its size. Real logs shrink 10 to 50 times."""
 GZIP_RATIO = 200
 
@@ -148,7 +148,8 @@ def _wide_encoding(head: bytes) -> str | None:
 
 def _whole_lines(chunks: Iterator[bytes], note: Callable[[str], None]) -> Iterator[bytes]:
     """Blocks that end at a line end. A progress bar's carriage return is one."""
-    partial_line = b""
+    # A block is held back so that it can take the last line, which may continue a wrapped message.
+    block = partial_line = b""
     try:
         for chunk in chunks:
             first = min((at for end in b"\n\r" if (at := chunk.find(end)) >= 0), default=len(chunk))
@@ -157,9 +158,10 @@ def _whole_lines(chunks: Iterator[bytes], note: Callable[[str], None]) -> Iterat
             partial_line += chunk[: min(first, LONGEST_LINE - len(partial_line))]
             if first < len(chunk):
                 last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-                yield partial_line + chunk[first:last]
-                partial_line = chunk[last : last + LONGEST_LINE]
-    except _Unreadable as reason:
+                if block:
+                    yield block
+                block, partial_line = partial_line + chunk[first:last], chunk[last : last + LONGEST_LINE]
+    except (_Unreadable, OSError) as reason:
         note(str(reason))
-    if partial_line:
-        yield partial_line + b"\n"
+    if block or partial_line:
+        yield block + (partial_line and partial_line + b"\n")

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from preflight.explain import joining, waiting
 from preflight.explain.events import Event
+from preflight.explain.identity import process
 from preflight.explain.job import COMPLAINTS, FIRST_HAND, Job, earliest
 from preflight.explain.lines import NOBODY, Who
 from preflight.explain.signatures import Role
 from preflight.explain.verdict import Verdict, meaning, names
 from preflight.model.causes import Cause
 
+_LOCAL_NCCL_ERRORS = ("nccl-cuda-error", "nccl-invalid-usage", "nccl-internal-error", "nccl-failed")
 _SAME_MOMENT_S = 120
 """A scheduler's signal reaches the nodes, and its notice the log, within this time."""
 
@@ -79,7 +81,16 @@ def _symptom(job: Job) -> Verdict | None:
 
 
 def _unexplained_error(job: Job) -> Verdict | None:
-    errors = [event for event in job.having(Role.VAGUE, among=job.originals) if not event.signature.generic]
+    """An error that does not give its reason is still the start, if it was no reply to another's."""
+    victims = {process(event) for event in job.having(*COMPLAINTS)}
+
+    def is_its_own(event: Event) -> bool:
+        own_nccl_error = event.id in _LOCAL_NCCL_ERRORS and not victims & {None, process(event)}
+        return not event.signature.generic or (own_nccl_error and process(event) is not None)
+
+    errors = list(filter(is_its_own, job.having(Role.VAGUE, among=job.originals)))
+    if not victims and all(event.signature.generic for event in errors):
+        return None
     return _from_signature(job, _most_specific(errors), errors) if errors else None
 
 

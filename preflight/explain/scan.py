@@ -18,10 +18,12 @@ MOST_EVENTS = 60_000
 
 _MISS_COST = 40
 """A skeleton whose lines keep showing nothing is given up this many times sooner."""
+_LINE_BYTES = 1000
 _MOST_SKELETONS = 200_000
 _REPEAT_LINES = 500
 _COUNTED = ("joining", "nccl-banner")
 _WRAPPED_LINES = 2
+_RETURNS = re.compile(rb"(?<!\r)\r+\n")
 _TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\([0-B])")
 
 
@@ -63,6 +65,8 @@ class _Scanner:
             block = _TERMINAL_CODES.sub(b"", block)
         if b"\r" in block:
             block = block.replace(b"\r\n", b"\n")
+            # A terminal doubles the return of a line that already had one.
+            block = _RETURNS.sub(b"\n", block) if b"\r\n" in block else block
         first = self.logs.lengths.get(file, 0) + 1
         self.logs.lengths[file] = first - 1 + block.count(b"\n")
         shapes = skeleton(block).split(b"\n")
@@ -97,7 +101,7 @@ class _Scanner:
 
     def _spend(self, shape: bytes, found: list[Event], file: str) -> None:
         telling = any(event.role not in (Role.PROGRESS, Role.UNRECOGNISED, Role.HARMLESS) for event in found)
-        self._spent[hash(shape)] += 1 if telling else _MISS_COST
+        self._spent[hash(shape)] += (len(found) if telling else _MISS_COST) * (1 + len(shape) // _LINE_BYTES)
         if self._spent[hash(shape)] >= MOST_ALIKE and telling and found[0].role not in ASIDES:
             self._thin(found[0], file)
 
@@ -113,7 +117,7 @@ class _Scanner:
             wrapped = _wrapped(message, following) if message is parts[-1] else []
             for event in events_in(message, wrapped, file, line, next(self._order)):
                 self._keep(event)
-                found = [*found[:3], event]
+                found.append(event)
         return found
 
     def _keep(self, event: Event) -> None:

@@ -71,7 +71,7 @@ def stall(job: Job) -> Verdict | None:
     waited = _sentence(f"{names(event.who for event in timeouts) or 'a rank'} timed out")
     if suspects := _suspects(job, timeouts):
         ranks, reason = suspects
-        culprits = [Who(rank=rank, host=job.host_of(rank)) for rank in ranks]
+        culprits = [Who(rank=rank, host=job.hosts.get(rank)) for rank in ranks]
         return replace(verdict, message=f"{waited} waiting for {rank_list(ranks)}, {reason}.", culprits=culprits)
     if job.world and not _silent(job):
         return _everyone_waited(timeouts)
@@ -86,8 +86,8 @@ def _about_together(loss: Event, wait: Event) -> bool:
 
 
 def _suspects(job: Job, timeouts: list[Event]) -> tuple[list[int], str] | None:
-    if named := [rank for event in timeouts for rank in numbers(event.fields.get("absent", ""))]:
-        return sorted(set(named)), "which never reached the collective"
+    if lists := {event.fields["absent"] for event in timeouts if "absent" in event.fields}:
+        return sorted({rank for listed in lists for rank in numbers(listed)}), "which never reached the collective"
     if laggards := _laggards(job):
         return laggards, "which had not started that collective"
     if (silent := _sole_silent_rank(job)) is not None:
@@ -162,7 +162,7 @@ def loss(job: Job) -> Verdict | None:
     # A rank that its launcher had to stop was still alive.
     if rank in {event.who.rank for event in job.named("terminated")}:
         rank = None
-    if not (culprit := _first_lost(job, losses) if rank is None else Who(rank=rank, host=job.host_of(rank))):
+    if not (culprit := _first_lost(job, losses) if rank is None else Who(rank=rank, host=job.hosts.get(rank))):
         peers = Counter(event.fields["peer"] for event in losses if "peer" in event.fields)
         hint = f" The lines name {clipped(', '.join(peers), 80)}, which may be victims too." if peers else ""
         return replace(verdict, confidence="possible", message=f"{lost} that had already gone. {_unseen(job)}{hint}")

@@ -82,8 +82,10 @@ def _next_time(finding: Finding, evidence: Evidence) -> Line:
 
 def _shared_folder(places: list[Quote | Moment]) -> str:
     """The folder that all the files are in, which the screen has no room to repeat."""
-    head, separator, _ = os.path.commonprefix([place.file for place in places]).rpartition(os.sep)
-    return head + separator
+    folder = os.path.dirname(places[0].file)
+    while folder.strip(os.sep) and not all(place.file.startswith(folder + os.sep) for place in places):
+        folder = os.path.dirname(folder)
+    return folder + os.sep
 
 
 def _place(at: Quote | Moment, folder: str) -> str:

@@ -99,6 +99,7 @@ def catalogue() -> dict[str, Signature]:
     texts = (resources.files(__name__).joinpath(f"{name}.toml").read_text("utf-8") for name in _FILES)
     tables = tomllib.loads("\n".join(texts))
     signatures = [_signature(name, place, table) for place, (name, table) in enumerate(tables.items())]
+    signatures += [_own_verdict(cause) for cause in Cause if cause is not Cause.UNKNOWN]
     return {signature.id: signature for signature in sorted(signatures, key=lambda each: each.precedence)}
 
 
@@ -113,6 +114,13 @@ def _signature(name: str, place: int, table: dict[str, Any]) -> Signature:
         **{key: tuple(each for text in table.get(key, ()) for each in wordings(text)) for key in ("says", "unless")},
     }
     return Signature(name, **table | typed)
+
+
+def _own_verdict(cause: Cause) -> Signature:
+    """A job that starts with `preflight run` has preflight's own failure in its log."""
+    means = "preflight found this when the job started. Its report follows this line."
+    table = {"role": "fault", "cause": cause, "means": means, "blames": "nobody", "survivable": True}
+    return _signature(f"preflight-{cause}", -1, table | {"says": [f"^FAIL {cause}{{$| on }}"]})
 
 
 @cache
