@@ -1,3 +1,23 @@
 """Checks a distributed GPU job inside its own allocation, and names what would break it."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from preflight.model.report import RankReport
+
 __version__ = "0.1.0"
+
+
+def check(**options: Any) -> "RankReport":
+    """Check this job from inside a script, before it forms its process group. Every task must call it.
+
+    The options are those of the command, with underscores: `check(num_workers=8, skip="transport")`. The checks run
+    in a fresh interpreter, so this process gains no CUDA context and no signal handler. The verdict is printed and
+    the reports are written as usual.
+
+    Returns the report of this task's first rank, whose `verdict` is "pass" only if the whole job passed.
+    Raises ValueError for a bad option, and RuntimeError if the interpreter ends without a report.
+    """
+    from preflight.api import check_in_subprocess
+
+    return check_in_subprocess(options)

@@ -99,7 +99,11 @@ def dead_or_frozen(results: Sequence[Result], timeout: float) -> list[Finding]:
         clue = result.clue if result.clue and result.clue.cause in _OWN_CAUSES else None
         cause = clue.cause if clue else Cause.RANK_CRASHED if dead else Cause.RANK_STALLED
         message = f"The rank {ending}{'' if dead else ', while the others waited for it'}."
-        details = _who([result]) | {"step": ending.step, "exit_code": ending.exit_code, "log": _log(result)}
+        details: dict[str, Any] = _who([result]) | {
+            "step": ending.step,
+            "exit_code": ending.exit_code,
+            "log": _log(result),
+        }
         findings.append(_check_for(result).failed(cause, message, fix=clue.fix if clue else None, **details))
     return findings
 
@@ -173,52 +177,40 @@ def pointed_at(fault: Fault, hosts: Mapping[int, str]) -> tuple[str, dict[str, A
     return "No small group shows the fault.", {}
 
 
+def _symptom(result: Result) -> tuple[Cause, str]:
+    if result.work and (wrong := result.work.wrong):
+        where = f"element {wrong.position} of {size_text(wrong.bytes)}"
+        return Cause.WRONG_RESULT, f"An all-reduce gave {wrong.got} instead of {wrong.expected:g} at {where}."
+    cause = result.clue.cause if result.clue else Cause.UNKNOWN
+    return cause, f"The group failed: a rank {clipped(str(result.ending), 400)}."
+
+
+def _cause_by_shape(fault: Fault, first: Result) -> Cause:
+    """For a failure whose own text shows no cause."""
+    if fault.culprits:
+        raised = first.ending and first.ending.error and first.member.rank in fault.culprits
+        return Cause.RANK_CRASHED if raised else Cause.RANK_STALLED
+    return Cause.PEER_UNREACHABLE if fault.links or fault.sides else Cause.UNKNOWN
+
+
 def group_failed(results: Sequence[Result], rounds: Sequence[Sequence[Result]] | None) -> Finding:
     """A failure that names nobody by itself. `rounds` are the small groups' results; None if each node was alone."""
     failed = _first_hand(results)
     first = failed[0]
-    wrong = first.work.wrong if first.work else None
-    if wrong:
-        cause, what = (
-            Cause.WRONG_RESULT,
-            f"An all-reduce of {size_text(wrong.bytes)} gave {wrong.got} for {wrong.expected:g} at element {wrong.position}.",
-        )
-    else:
-        cause, what = (
-            first.clue.cause if first.clue else Cause.UNKNOWN,
-            f"The group failed: a rank {clipped(str(first.ending), 400)}.",
-        )
+    cause, what = _symptom(first)
     if rounds is None:
         groups = {result.member.group for result in failed}
-        shown, blame = (
-            "It fails within one node.",
-            _who([result for result in results if result.member.group in groups]),
-        )
+        shown, blame = "It fails within one node.", _who([each for each in results if each.member.group in groups])
     else:
         fault = fault_among(rounds, lambda group: not all(result.ok for result in group))
         shown, blame = pointed_at(fault, {result.member.rank: result.host for result in results})
-        if cause == Cause.UNKNOWN and (fault.links or fault.sides):
-            cause = Cause.PEER_UNREACHABLE
-        elif cause == Cause.UNKNOWN and fault.culprits:
-            cause = (
-                Cause.RANK_CRASHED
-                if first.ending and first.ending.error and first.member.rank in fault.culprits
-                else Cause.RANK_STALLED
-            )
+        cause = _cause_by_shape(fault, first) if cause == Cause.UNKNOWN else cause
         if not blame and len(failed) < len(results):
-            blame = {
-                "candidates": [
-                    f"rank {result.member.rank} on {result.host}, which saw it first" for result in failed[:4]
-                ]
-            }
-    fix = (
-        first.clue.fix
-        if first.clue
-        else "Read the task-*.log files beside the reports."
-        if cause == Cause.UNKNOWN
-        else None
+            blame = {"candidates": [f"rank {each.member.rank} on {each.host}, which saw it" for each in failed[:4]]}
+    fix = "Read the task-*.log files beside the reports." if cause == Cause.UNKNOWN else None
+    return _check_for(first).failed(
+        cause, f"{what} {shown}", fix=first.clue.fix if first.clue else fix, log=_log(first), **blame
     )
-    return _check_for(first).failed(cause, f"{what} {shown}", fix=fix, log=_log(first), **blame)
 
 
 def worked_around(finding: Finding, switch: Switch) -> Finding:

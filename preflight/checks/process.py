@@ -84,14 +84,14 @@ def lost(losses: Sequence[Loss], earlier: Sequence[Loss] = ()) -> list[Finding]:
 
 def _loss(loss: Loss) -> Finding:
     check, during = _alive(loss.stage), f"during '{loss.step}'"
-    details = blaming([loss.seat]) | {"step": loss.step}
+    details: dict[str, Any] = blaming([loss.seat]) | {"step": loss.step}
     if loss.how == "gone":
-        message = f"The task vanished {during}: its connections closed with no last words, as after SIGKILL or a crash."
+        message = f"The task vanished with no last words, as after SIGKILL or a crash. It was last seen {during}."
         return check.failed(Cause.RANK_CRASHED, message, fix=_KILLED_FIX, **details)
     if loss.how == "garbled":
         return check.failed(Cause.VERSION_MISMATCH, "The task sent data that the leader cannot read.", **details)
     if loss.how == "silent":
-        message = f"The task fell silent {during}: it is frozen, or its host has dropped off the network."
+        message = f"The task fell silent: it is frozen, or cut off from the network. It was last seen {during}."
         return check.failed(Cause.RANK_STALLED, message, silent_s=round(loss.silent_s, 1), **details)
     if loss.how.why == "signal":
         name = signal_name(loss.how.signal)

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from preflight.checks.process import is_internal
 from preflight.commands.output import Output
@@ -15,6 +16,7 @@ from preflight.config.sources import suggestion
 from preflight.launch import detect
 from preflight.model.errors import BadInput, Exit
 from preflight.model.findings import CHECKS, STAGE_NAMES
+from preflight.probes.baseline import load_baseline
 from preflight.runtime.supervisor import Result, supervise
 from preflight.stages import JOB
 
@@ -29,6 +31,8 @@ def configure(flags: Mapping[str, object]) -> Config:
                 raise BadInput(f"{flag}: there is no stage or check {name!r}.{suggestion(name, known)}")
             if flag == "--skip" and name.partition(".")[0] in ALWAYS_RUN:
                 raise BadInput(f"--skip: {name!r} cannot be left out, because {' and '.join(ALWAYS_RUN)} always run")
+    if config.baseline:
+        load_baseline(config.baseline)
     return config
 
 
@@ -37,16 +41,31 @@ def check(flags: Mapping[str, object], command: Sequence[str] = ()) -> int:
     config = configure(flags)
     if command and not shutil.which(command[0]):
         raise BadInput(f"cannot run {command[0]!r}: there is no such executable")
-    launch = detect(os.environ, config, socket.gethostname())
-    output = Output(config, launch, config.report_dir or Path("preflight-reports", launch.run_id))
-    result = supervise(config, launch, JOB, log=output.log, progress=output.progress, publish=output.publish)
-    code = exit_code(result, config.report_only)
+    result = _check_job(config)
+    code = _exit_code(result, config.report_only)
     if command and code == Exit.PASSED and not result.signalled:
         _become(command)
     return Exit.FAILED if command and code == Exit.PASSED else code
 
 
-def exit_code(result: Result, report_only: bool) -> Exit:
+def answer_script(options: Mapping[str, object], descriptor: int) -> NoReturn:
+    """The interpreter that `preflight.check` starts."""
+    try:
+        answer, code = _check_job(configure(options)).reports[0].model_dump_json(), Exit.PASSED
+    except BadInput as error:
+        answer, code = str(error), Exit.BAD_INPUT
+    with open(descriptor, "wb") as stream:
+        stream.write(answer.encode(errors="replace"))
+    os._exit(code)
+
+
+def _check_job(config: Config) -> Result:
+    launch = detect(os.environ, config, socket.gethostname())
+    output = Output(config, launch, config.report_dir or Path("preflight-reports", launch.run_id))
+    return supervise(config, launch, JOB, log=output.log, progress=output.progress, publish=output.publish)
+
+
+def _exit_code(result: Result, report_only: bool) -> Exit:
     if result.summary.verdict == "pass" or (report_only and not result.signalled):
         return Exit.PASSED
     return Exit.BROKEN if any(is_internal(finding) for finding in result.summary.findings) else Exit.FAILED

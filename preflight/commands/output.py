@@ -15,6 +15,7 @@ from preflight.config import Config
 from preflight.model.launch import Launch
 from preflight.model.text import printable
 from preflight.render import terminal
+from preflight.render.lines import wants_colour
 from preflight.runtime.processes import in_background
 from preflight.runtime.supervisor import Result
 from preflight.runtime.uplink import Step
@@ -45,16 +46,22 @@ class Output:
 
     def publish(self, result: Result) -> None:
         self._status("")
-        writing = in_background(lambda: write_reports(self._folder, result))
-        problem = (
-            writing.exception() if wait([writing], _WRITE_S).done else TimeoutError("no answer from its filesystem")
-        )
-        if problem and not isinstance(problem, OSError):
-            raise problem
-        showing = in_background(lambda: self._show(result, problem and (problem.strerror or str(problem))))
+        problem = self._write_files(result)
+        showing = in_background(lambda: self._show(result, problem))
         if wait([showing], _WRITE_S).done:
             with contextlib.suppress(OSError):
                 showing.result()
+
+    def _write_files(self, result: Result) -> str | None:
+        """Returns what went wrong, if anything."""
+        writing = in_background(lambda: write_reports(self._folder, result))
+        if not wait([writing], _WRITE_S + result.summary.world_size / 1000).done:
+            return "its filesystem does not answer"
+        try:
+            writing.result()
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
 
     def _show(self, result: Result, problem: str | None) -> None:
         self._leave_termination_message(result)
@@ -76,7 +83,7 @@ class Output:
         elif self._config.as_json:
             _write(1, json.dumps(result.summary.model_dump(mode="json"), indent=1))
         else:
-            colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            colour = wants_colour(sys.stdout)
             _write(
                 1, terminal.screen(result.summary if result.leads else result.reports[0], colour=colour, folder=folder)
             )

@@ -35,6 +35,7 @@ class Seat:
     """One task's part in the job."""
 
     task: int
+    """Position in task order: the launcher's rank, unless the roll call failed. Never the same for two tasks."""
     host: str
     machine: str
     """The kernel's boot id: equal for containers on one machine."""

@@ -59,6 +59,7 @@ def summarised(reports: Sequence[RankReport], known_hosts: Mapping[int, str | No
         run_id=first.run_id,
         instance=first.instance,
         launcher=first.launcher,
+        slurm=first.slurm,
         backend=next((report.backend for report in reports if report.backend), None),
         world_size=first.world_size,
         store=next((report.store for report in reports if report.store), None),

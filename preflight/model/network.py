@@ -55,7 +55,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Probe:
-    """One test, from one end against the listener of another."""
+    """One test, made by the task `source` against the listener of the task `target`."""
 
     source: int
     target: int
@@ -63,9 +63,7 @@ class Probe:
     port: int
     seconds: float
     rate_bytes: int = 0
-    """0 echoes a small and a large payload, with `seconds` for each. Else it reads this many bytes, or for `seconds`."""
-    task: int = 0
-    """Who should answer."""
+    """With 0, echo a small and a large payload within `seconds` each. Else read this much, or for `seconds`."""
 
 
 Failure = Refusal | Literal["wrong-host", "large-lost"]

@@ -21,6 +21,8 @@ class Run(Figures):
     instance: str | None = None
     """Tells apart runs whose launcher gives them one id. None if this task never met the leader."""
     launcher: Launcher
+    slurm: bool = False
+    """Inside a Slurm allocation, whichever launcher is innermost."""
     backend: Backend | None = None
     """None if the run ended before a backend was chosen."""
     world_size: int

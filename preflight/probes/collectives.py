@@ -63,7 +63,7 @@ class _Rank:
 
         self._torch, self._dist, self._device, self._size = torch, dist, device, member.size
         self._own = pattern(torch.tensor([member.index]), member.size)[0].float().to(device.name)
-        blocks = torch.arange(member.size).split(1024)
+        blocks = torch.split(torch.arange(member.size), 1024)
         self._sum = torch.stack([pattern(block, member.size).sum(0) for block in blocks]).sum(0).float().to(device.name)
         self._extra_s = 0.0
         self.wrong: WrongSum | None = None
@@ -138,7 +138,7 @@ class _Rank:
         )
 
 
-def exercise(
+def work_in_group(
     ticket: group.Ticket, member: Member, plan: Plan, backend: Backend, device_index: int | None, free_host_bytes: int
 ) -> Work:
     mark("prepare")

@@ -22,7 +22,7 @@ def resolve(host: str) -> list[str]:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except UnicodeError:
         raise socket.gaierror(socket.EAI_NONAME, "not a valid host name") from None
-    return list(dict.fromkeys(socket.getnameinfo(entry[4], socket.NI_NUMERICHOST)[0] for entry in found))  # type: ignore[arg-type]
+    return list(dict.fromkeys(socket.getnameinfo(entry[4], socket.NI_NUMERICHOST)[0] for entry in found))
 
 
 def look_up_backwards(address: str) -> None:
@@ -73,7 +73,7 @@ def listener(port: int = 0) -> socket.socket:
 def refusal(error: OSError) -> Refusal:
     if isinstance(error, TimeoutError):
         return "filtered"
-    if error.errno in (errno.ECONNREFUSED, errno.ECONNRESET):
+    if isinstance(error, ConnectionError):
         return "refused"
     return "host-down" if error.errno == errno.EHOSTUNREACH else "no-route"
 

@@ -19,9 +19,9 @@ def nccl_settings(environ: Mapping[str, str], version: tuple[int, ...]) -> dict[
     settings = {name: value for name, value in environ.items() if name.startswith("NCCL_")}
     for path in _files(environ, version):
         with contextlib.suppress(OSError), path.open("rb") as file:
-            # No trimming, quoting or `export`, and a carriage return is part of the value.
+            # No trimming, quoting or `export`, and before 2.30 a carriage return is part of the value.
             for line in os.fsdecode(file.read(2**20)).split("\n"):
-                name, equals, value = line.partition("=")
+                name, equals, value = (line.removesuffix("\r") if version >= (2, 30) else line).partition("=")
                 if equals and name.startswith("NCCL_"):
                     settings.setdefault(name, value)
     return settings
@@ -31,7 +31,9 @@ def _files(environ: Mapping[str, str], version: tuple[int, ...]) -> list[Path]:
     system = Path("/etc/nccl.conf")
     if version >= (2, 23) and environ.get("NCCL_CONF_FILE"):
         return [Path(environ["NCCL_CONF_FILE"]), system]
+    if version >= (2, 30):
+        return [Path(environ["HOME"], ".nccl.conf"), system] if "HOME" in environ else [system]
     try:
-        return [Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"), system]  # NCCL ignores $HOME.
+        return [Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"), system]  # Whatever $HOME says.
     except KeyError:
         return [system]

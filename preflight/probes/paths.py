@@ -66,7 +66,7 @@ def measure(probe: Probe, token: str) -> Reading:
             (probe.address.ip + scope, probe.port), max(probe.seconds, 2 * bool(probe.rate_bytes))
         ) as connection:
             connection.sendall(_REQUEST.pack(token.encode(), probe.rate_bytes))
-            if _TASK.unpack(_receive(connection, _TASK.size))[0] != probe.task:
+            if _TASK.unpack(_receive(connection, _TASK.size))[0] != probe.target:
                 return Reading("wrong-host")
             return _read_rate(connection, probe) if probe.rate_bytes else _echo(connection)
     except OSError as error:

@@ -174,7 +174,7 @@ def blamed_hosts(finding: Finding, host_of: Mapping[int, str | None]) -> list[st
 
 def exclude_option(report: Report) -> str | None:
     """The sbatch option that keeps the next job off the hosts that failed, if that would help."""
-    in_slurm = report.launcher == "slurm" or any(finding.evidence.get("slurm") is True for finding in report.findings)
+    in_slurm = report.launcher == "slurm" or report.slurm
     # One rank's report does not list the job's hosts, so it cannot tell some of them from all.
     if not in_slurm or not isinstance(report, Summary):
         return None

@@ -92,8 +92,8 @@ class Dialler:
         address = replace(self._address, host=attempt.address, port=attempt.port)
         client, prefix, pause = open_store(address), run_prefix(self._launch), 0.002
         if address.agent:
-            # The agent's store outlives a run, and one that crashed leaves its keys.
-            prefix += f"/{client.add(f'{prefix}/runs/{self._launch.rank}', 1)}"
+            # The agent's store outlives a run, and one that crashed leaves its keys. A clean end removes the count too.
+            prefix += f"/{client.add(f'{prefix}/1/runs/{self._launch.rank}', 1)}"
         else:
             while not (sign := read_sign(peek(client, f"{prefix}/{SIGN_KEY}"))):
                 self._record(replace(attempt, result="foreign"))

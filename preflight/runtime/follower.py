@@ -149,5 +149,6 @@ class Follower(Team):
                 arrived(self._store.watch(["never"]), 2 * PARTING_S)
                 return
             deadline, pause = time.monotonic() + 2 * PARTING_S, 0.002
-            while self._store.peek(SIGN_KEY) and time.monotonic() < deadline:  # A store cannot wait for a deletion.
+            present = self._meeting.leader_present or (lambda: self._store.peek(SIGN_KEY))
+            while present() and time.monotonic() < deadline:  # Nothing can wait for a deletion.
                 time.sleep(pause := min(pause * 1.5, 0.25))

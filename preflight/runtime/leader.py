@@ -98,9 +98,8 @@ class Leader(Team):
             news = self._dismiss_lost()
             aborted = len(self._members) < expected or any(other.topic != post.topic for other in posts.values())
             if late := self.new_arrivals():
-                news += roll.latecomers(
-                    list(late.values()), [seat, *(member.seat for member in self._members.values())], self._tasks
-                )
+                holders = {member.arrival.task: member.seat for member in self._members.values()} | {0: seat}
+                news += roll.latecomers(list(late.values()), holders, self._tasks)
             self._ledger.job_findings = merged(
                 [*self._ledger.job_findings, *(f for p in posts.values() for f in p.findings)]
             )
@@ -224,6 +223,5 @@ class Leader(Team):
             arrived(self._store.watch([f"bye/{number}" for number in self._members]), PARTING_S)
             if self._meeting.borrowed:
                 self._store.delete([key for key in self._store.keys() if key != SIGN_KEY])  # noqa: SIM118
-            if not self._meeting.hosted:
-                self._store.delete([SIGN_KEY])
+                self._store.delete([SIGN_KEY])  # Last: the others leave when it goes.
         self._meeting.close()

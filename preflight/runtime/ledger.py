@@ -43,6 +43,7 @@ class Ledger:
             "run_id": self.run_id,
             "instance": self.instance,
             "launcher": launch.launcher,
+            "slurm": launch.slurm,
             "backend": self.backend,
             "world_size": self.world_size,
             "store": self.store,

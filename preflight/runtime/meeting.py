@@ -41,6 +41,8 @@ class Meeting:
     lifeline: socket.socket | None = None
     close: Callable[[], object] = field(default=lambda: None)
     """For the store's host. It also keeps the server alive until then."""
+    leader_present: Callable[[], bool] | None = None
+    """How a follower sees the leader leave, where the store cannot show it."""
 
     @property
     def ticket(self) -> Ticket:

@@ -49,7 +49,7 @@ def walk(task: Task, program: Program, log: Path | None, torch_problem: str | No
 
 
 def run_stage(task: Task, stage: Stage, can_run: bool = True) -> None:
-    task.uplink.enter("start", stage.name)
+    task.uplink.enter(f"the {stage.name} stage", stage.name)
     try:
         if stage.always and can_run:
             stage.always(task)
@@ -61,7 +61,7 @@ def run_stage(task: Task, stage: Stage, can_run: bool = True) -> None:
         task.note(_skipped(stage, "not completed: a task was lost or left early"))
     except Exception as error:
         traceback.print_exc()
-        task.own(process.internal_error(stage.name, _error_text(error)))
+        task.note(process.internal_error(stage.name, _error_text(error)))
     task.close_stage()
 
 

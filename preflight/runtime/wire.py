@@ -1,7 +1,7 @@
 """Store values are size-limited JSON, never pickle: anyone on the network can write to a store."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
@@ -23,5 +23,5 @@ def decode(kind: type[T], data: bytes | str) -> T:
     """Raises ValueError for anything but a well-formed `kind`."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"a value of {len(data)} bytes is over the limit of {MAX_BYTES}")
-    value: T = _adapter(kind).validate_json(data)
+    value: T = _adapter(cast(Any, kind)).validate_json(data)
     return value

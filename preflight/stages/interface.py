@@ -89,7 +89,7 @@ class _Director:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._orders: list[list[Probe]] = []
+        self._orders: dict[int, list[Probe]] = {}
 
     def begin(self, posts: list[tuple[Seat, Offer]]) -> Ruling[_Orders]:
         config = self._task.config
@@ -97,21 +97,22 @@ class _Director:
         patience_s = min(self._task.op_timeout / 2, 5)
         self._survey = Survey(posts, patience_s, config.all_pairs, config.wants(findings.SPEED.id))
         self._rounds = self._survey.rounds()
-        return self._ruling(len(posts), lambda: next(self._rounds))
+        return self._ruling([seat for seat, _ in posts], lambda: next(self._rounds))
 
     def advance(self, posts: list[tuple[Seat, _Readings]]) -> Ruling[_Orders]:
         readings = {
             probe: reading
-            for probes, (_, posted) in zip(self._orders, posts, strict=True)
-            for probe, reading in zip(probes, posted.readings, strict=True)
+            for seat, posted in posts
+            for probe, reading in zip(self._orders[seat.task], posted.readings, strict=True)
         }
-        return self._ruling(len(posts), lambda: self._rounds.send(readings))
+        return self._ruling([seat for seat, _ in posts], lambda: self._rounds.send(readings))
 
-    def _ruling(self, tasks: int, next_round: Callable[[], list[Probe]]) -> Ruling[_Orders]:
-        self._orders = [[] for _ in range(tasks)]
+    def _ruling(self, seats: list[Seat], next_round: Callable[[], list[Probe]]) -> Ruling[_Orders]:
+        self._orders = {seat.task: [] for seat in seats}
         try:
             for probe in next_round():
                 self._orders[probe.source].append(probe)
         except StopIteration:
-            return Ruling(self._survey.findings, [_Orders([], done=True)] * tasks, Figures(paths=self._survey.paths))
-        return Ruling(replies=[_Orders(probes) for probes in self._orders])
+            done = [_Orders([], done=True)] * len(seats)
+            return Ruling(self._survey.findings, done, Figures(paths=self._survey.paths))
+        return Ruling(replies=[_Orders(probes) for probes in self._orders.values()])

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
@@ -82,6 +83,14 @@ class Lab:
         """Run a shell script in the network of a host, or of the switch ("sw")."""
         return _sh("ip", "netns", "exec", f"{self._name}-{host}", "sh", "-ec", script)
 
+    def settle(self, host):
+        """Wait until the kernel has finished bringing a host's links up, which it does up to a second late."""
+        while any(
+            ("LOWER_UP" in line) != ("state UP" in line)
+            for line in self.sh(host, "ip -o link show type veth").splitlines()
+        ):
+            time.sleep(0.05)
+
     def command(self, host, *words, cwd=None):
         """The argv that runs `words` on a host. The process keeps its pid."""
         return ["nsenter", "-t", self._holders[host].pid, "-n", "-u", "-m", f"--wd={cwd or self.folder}", *words]
@@ -105,7 +114,7 @@ class Lab:
 
     def drop(self, host, match):
         """Drop the packets that arrive at a host and match an nftables expression."""
-        rules = f"add table inet f\nadd chain inet f in {{ type filter hook input priority 0; }}\nadd rule inet f in {match} drop\n"
+        rules = f"table inet f {{\n chain in {{\n type filter hook input priority 0\n {match} drop\n }}\n}}\n"
         _sh("ip", "netns", "exec", f"{self._name}-{host}", "nft", "-f", "-", stdin=rules)
 
     def partition(self, one, other):

@@ -143,7 +143,7 @@ def test_any_run_fits_one_screen(texts, hosts, status):
     [
         (failed(hosts=["n2"]), {}, "n2"),
         (failed(cause=Cause.RANK_STALLED, ranks=[4, 8]), {}, "n[2-3]"),
-        (failed(hosts=["n2"], evidence={"slurm": True}), {"launcher": "torchrun"}, "n2"),
+        (failed(hosts=["n2"]), {"launcher": "torchrun", "slurm": True}, "n2"),
         (warned(cause=Cause.GPU_SLOW, hosts=["n2"]), {"strict": True}, "n2"),
         (warned(cause=Cause.GPU_SLOW, hosts=["n2"]), {}, None),
         (failed(hosts=["n2"]), {"launcher": "torchrun"}, None),

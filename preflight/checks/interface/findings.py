@@ -92,10 +92,8 @@ def bad_choice(end: End, flaw: str, working: Address | None, tested: bool) -> Fi
     instead = f" {working.interface} works." if working and tested else ""
     fix = setting_for(selection, working) if working else None
     if not end.address:
-        present = ", ".join(address.interface for address in selection.others) or "only loopback"
-        message = (
-            f"{name} will find no interface: {selection.reason} matches none, and the host has {present}.{instead}"
-        )
+        present = ", ".join(address.interface for address in selection.others) or "lo"
+        message = f"{name} will find no interface: {selection.reason} matches none of {present}.{instead}"
         return SELECTION.failed(Cause.NO_INTERFACE, message, fix=fix, **details)
     message = f"{name} will use {end.address}, {flaw}. It goes by {selection.reason}.{instead}"
     return SELECTION.failed(Cause.WRONG_INTERFACE, message, fix=fix, **details)
@@ -104,7 +102,7 @@ def bad_choice(end: End, flaw: str, working: Address | None, tested: bool) -> Fi
 def dead_extras(end: End, extras: Sequence[Address]) -> Finding:
     assert end.address
     selection, names = end.offer.selection, ", ".join(address.interface for address in extras)
-    message = f"{_NAMES[selection.backend]} may also send data over {names}, which other hosts cannot reach; that can hang a job."
+    message = f"{_NAMES[selection.backend]} may also send data over {names}, which other hosts cannot reach."
     fix = setting_for(selection, end.address)
     return SELECTION.warned(Cause.WRONG_INTERFACE, message, fix=fix, **blaming(end.seats), **_evidence(selection))
 

@@ -37,11 +37,7 @@ class Survey:
         alike: dict[tuple[str, tuple[Address, ...]], list[tuple[Seat, Offer]]] = {}
         for seat, offer in self.posts:
             alike.setdefault((offer.network, offer.selection.chosen[:1]), []).append((seat, offer))
-        # An end is known by its first task's position among the posts: after a failed roll call, ranks may repeat.
-        position = {id(offer): number for number, (_, offer) in enumerate(self.posts)}
-        self._ends = {
-            position[id(group[0][1])]: End([seat for seat, _ in group], group[0][1]) for group in alike.values()
-        }
+        self._ends = {group[0][0].task: End([seat for seat, _ in group], group[0][1]) for group in alike.values()}
 
     def rounds(self) -> Rounds:
         ends = self._ends
@@ -83,7 +79,7 @@ class Survey:
         target = self._ends[pair[1]]
         address = address or target.address
         assert address
-        return Probe(*pair, address, target.offer.port, seconds, rate_bytes, target.seats[0].task)
+        return Probe(*pair, address, target.offer.port, seconds, rate_bytes)
 
     def _reach(
         self, schedule: Sequence[Sequence[Pair]], flawed: dict[int, str], failures: dict[Pair, Failure]

@@ -2,8 +2,9 @@
 
 import shlex
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
+from preflight.config.sources import flag_name
 from preflight.model.causes import Cause
 from preflight.model.findings import Check, Finding, as_warning
 from preflight.model.job import Seat, blaming
@@ -48,89 +49,64 @@ def compare(posts: Posts) -> list[Finding]:
     ]
 
 
-def _odd_ones(
-    posts: Posts,
-    check: Check,
-    cause: Cause,
-    what: str,
-    value: Callable[[Profile], str],
-    fix: Callable[[str], str] | None = None,
-) -> list[Finding]:
-    """Fail those that differ from the majority. With no majority, nobody is blamed. `fix` gets the usual value."""
+def _odd_ones(values: Mapping[Seat, str], check: Check, cause: Cause, what: str, fix: str = "") -> list[Finding]:
+    """Fail those that differ from the majority, whose value replaces {} in `fix`. With no majority, blame nobody."""
     groups: dict[str, list[Seat]] = {}
-    for seat, profile in posts:
-        groups.setdefault(value(profile), []).append(seat)
-    if len(groups) == 1:
+    for seat, value in values.items():
+        groups.setdefault(value, []).append(seat)
+    if len(groups) < 2:
         return []
     sides = sorted(groups.items(), key=lambda side: -len(side[1]))
-    said = [
-        f"{clipped(text, 80) or 'unset'} on {host_ranges(seat.host for seat in seats)} ({ranks_text(blaming(seats)['ranks'])})"
-        for text, seats in sides[:4]
-    ]
+    said = [_side_text(value, seats) for value, seats in sides[:4]]
     message = f"{what} differs: {'; '.join(said)}."
     if len(sides[0][1]) == len(sides[1][1]):
         return [check.failed(cause, message, candidates=said)]
     odd = [seat for _, seats in sides[1:] for seat in seats]
-    return [check.failed(cause, message, fix=fix and fix(sides[0][0]), **blaming(odd))]
+    return [check.failed(cause, message, fix=fix.format(shlex.quote(sides[0][0])), **blaming(odd))]
+
+
+def _side_text(value: str, seats: Sequence[Seat]) -> str:
+    who = blaming(seats)
+    return f"{clipped(value, 80) or 'unset'} on {host_ranges(who['hosts'])} ({ranks_text(who['ranks'])})"
 
 
 def _versions(posts: Posts) -> list[Finding]:
-    findings = []
-    for name, fatal in (("preflight", True), ("torch", True), ("nccl", True), ("cuda", False), ("driver", False)):
-        known = [(seat, profile) for seat, profile in posts if name in profile.versions]
-        fatal = fatal and (name != "nccl" or posts[0][1].backend == "nccl")
-        found = known and _odd_ones(
-            known,
-            VERSIONS,
-            Cause.VERSION_MISMATCH,
-            f"The {name} version",
-            lambda profile: profile.versions[name].partition("+")[0],  # noqa: B023
-            lambda usual: f"Use {name} {usual} on every host.",  # noqa: B023
+    fatal = {"preflight", "torch", posts[0][1].backend}  # NCCL's only where it is used.
+    findings: list[Finding] = []
+    for name in ("preflight", "torch", "nccl", "cuda", "driver"):
+        known = {seat: profile.versions[name].partition("+")[0] for seat, profile in posts if name in profile.versions}
+        found = _odd_ones(
+            known, VERSIONS, Cause.VERSION_MISMATCH, f"The {name} version", f"Use {name} {{}} everywhere."
         )
-        findings += [finding if fatal else as_warning(finding) for finding in found or []]
+        findings += found if name in fatal else map(as_warning, found)
     return findings
 
 
 def _gpus(posts: Posts) -> list[Finding]:
-    with_gpus = [(seat, profile) for seat, profile in posts if profile.gpus]
-    if not with_gpus:
+    gpus = {seat: profile.gpus for seat, profile in posts if profile.gpus}
+    if not gpus:
         return [GPUS.skipped("no task has a GPU")]
     if fell_back := [seat for seat, profile in posts if profile.backend == "gloo"]:
-        hosts = host_ranges(seat.host for seat, _ in with_gpus)
-        return [GPUS.failed(Cause.GPU_MISSING, f"It uses no GPU, while the tasks on {hosts} do.", **blaming(fell_back))]
-    models = _odd_ones(
-        with_gpus,
-        GPUS,
-        Cause.CONFIG_MISMATCH,
-        "The GPU model",
-        lambda profile: ", ".join(sorted(set(profile.gpus))),
-        lambda usual: f"Ask the scheduler for {usual} only: every step waits for the slowest GPU.",
-    )
-    counts = _odd_ones(
-        with_gpus, GPUS, Cause.GPU_MISSING, "The number of visible GPUs", lambda profile: str(len(profile.gpus))
-    )
-    return [as_warning(finding) for finding in models + counts]
+        message = f"It uses no GPU, while the tasks on {host_ranges(seat.host for seat in gpus)} do."
+        return [GPUS.failed(Cause.GPU_MISSING, message, **blaming(fell_back))]
+    models = {seat: ", ".join(sorted(set(names))) for seat, names in gpus.items()}
+    counts = {seat: str(len(names)) for seat, names in gpus.items()}
+    fix = "Ask the scheduler for {} only: every step waits for the slowest GPU."
+    found = _odd_ones(models, GPUS, Cause.CONFIG_MISMATCH, "The GPU model", fix)
+    found += _odd_ones(counts, GPUS, Cause.GPU_MISSING, "The number of visible GPUs")
+    return [as_warning(finding) for finding in found]
 
 
 def _settings(posts: Posts) -> list[Finding]:
     findings = []
     for option in SHARED_OPTIONS:
-        flag = f"preflight's --{option.replace('_', '-')}"
-        findings += _odd_ones(
-            posts, SETTINGS, Cause.CONFIG_MISMATCH, flag, lambda profile: profile.options.get(option, "")
-        )
+        values = {seat: profile.options.get(option, "") for seat, profile in posts}
+        findings += _odd_ones(values, SETTINGS, Cause.CONFIG_MISMATCH, f"preflight's {flag_name(option)}")
     for name in sorted({name for _, profile in posts for name in profile.nccl_settings} & {*MUST_MATCH, *SHOULD_MATCH}):
-        found = _odd_ones(
-            posts,
-            SETTINGS,
-            Cause.CONFIG_MISMATCH,
-            name,
-            lambda profile: profile.nccl_settings.get(name, ""),  # noqa: B023
-            lambda usual: (
-                (f"export {name}={shlex.quote(usual)}" if usual else f"unset {name}") + "  # and see nccl.conf"
-            ),
-        )
-        findings += [finding if name in MUST_MATCH else as_warning(finding) for finding in found]
+        values = {seat: profile.nccl_settings.get(name, "") for seat, profile in posts}
+        fix = f"export {name}={{}}" if statistics.mode(values.values()) else f"unset {name}"
+        found = _odd_ones(values, SETTINGS, Cause.CONFIG_MISMATCH, name, f"{fix}  # and look in nccl.conf")
+        findings += found if name in MUST_MATCH else map(as_warning, found)
     return findings
 
 

@@ -98,8 +98,9 @@ def absences(
     if silent := [task for task in missing if task not in notes or not (notes[task].filtered or notes[task].failures)]:
         hosts = [host for task in silent if (host := _host_of(task, notes, launch))]
         message = (
-            f"{ranks_text(silent).capitalize()} did not arrive at {store} ({len(arrivals)} of {believed_world(arrivals)} tasks did): "
-            f"never started, ended early, or cannot reach it.{lone_pod_hint(launch)}"
+            f"{ranks_text(silent).capitalize()} did not arrive at {store} ({len(arrivals)} of "
+            f"{believed_world(arrivals)} tasks did): never started, ended early, or cannot reach it."
+            + lone_pod_hint(launch)
         )
         fix = (
             f"Read the output and the report of {ranks_text(silent)}. If the start was only slow, raise --join-timeout."
@@ -110,7 +111,7 @@ def absences(
 
 def _filtered(kept_out: Sequence[Note], arrivals: Sequence[Arrival], store: str) -> Finding:
     master, hosts = arrivals[0], {note.host for note in kept_out}
-    message = f"A firewall drops connections to {store} from {host_ranges(hosts)}, although other ports of {master.host} answer."
+    message = f"A firewall drops connections to {store} from {host_ranges(hosts)}, but lets another port through."
     fix = f"Open that TCP port between the hosts, or choose another MASTER_PORT than the one in {store}."
     if any(arrival.network != master.network for arrival in arrivals):
         return CONNECT.failed(
@@ -122,9 +123,8 @@ def _filtered(kept_out: Sequence[Note], arrivals: Sequence[Arrival], store: str)
     return CONNECT.failed(Cause.MASTER_UNREACHABLE, message, fix=fix, candidates=candidates)
 
 
-def latecomers(late: Sequence[Arrival], seats: Sequence[Seat], world: int) -> list[Finding]:
+def latecomers(late: Sequence[Arrival], holders: Mapping[int, Seat], world: int) -> list[Finding]:
     """Tasks that came after the roll call had closed. One that was only missing has been named already."""
-    holders = {seat.task: seat for seat in seats}
     findings = []
     for arrival in late:
         if arrival.world != world:
@@ -146,11 +146,11 @@ def too_late(arrival: Arrival, verdict: Sequence[Finding], world: int) -> list[F
     """A latecomer's own account. `verdict` is what the roll call found without it."""
     if failures := [finding for finding in verdict if finding.fails()]:
         return failures
-    return latecomers([arrival], seated([arrival], numbered=False), world)
+    return latecomers([arrival], {arrival.task: seated([arrival], numbered=False)[0]}, world)
 
 
 def seated(arrivals: Sequence[Arrival], numbered: bool) -> list[Seat]:
-    """Give each task its node, its GPUs and its ranks, in task order. Unless `numbered`, it keeps its launcher's rank."""
+    """Give each task its node, its GPUs and its ranks, in task order. Unless `numbered`, ranks are the launcher's."""
     order = sorted(range(len(arrivals)), key=lambda index: arrivals[index].task)
     nodes: dict[tuple[str, str], list[int]] = {}
     for index in order:
@@ -162,14 +162,14 @@ def seated(arrivals: Sequence[Arrival], numbered: bool) -> list[Seat]:
         for node, (key, members) in enumerate(nodes.items())
     }
     seats, next_rank = {}, 0
-    for index in order:
+    for task, index in enumerate(order):
         arrival = arrivals[index]
         places = tuple(
             Place(next_rank + i if numbered else arrival.task, device) for i, device in enumerate(devices[index])
         )
         next_rank += len(places)
         node, tasks, ranks = totals[arrival.host, arrival.network]
-        seats[index] = Seat(arrival.task, arrival.host, arrival.machine, node, local_ranks[index], places, tasks, ranks)
+        seats[index] = Seat(task, arrival.host, arrival.machine, node, local_ranks[index], places, tasks, ranks)
     return [seats[index] for index in range(len(arrivals))]
 
 
@@ -188,7 +188,7 @@ def node_count(seats: Sequence[Seat], expected: int) -> Finding:
     hosts = {seat.node: seat.host for seat in seats}
     if len(hosts) >= expected:
         return NODES.passed(f"{counted(len(hosts), 'node')}, {expected} expected")
-    message = f"The job spans {counted(len(hosts), 'node')} ({host_ranges(hosts.values())}), and --expect-nodes is {expected}."
+    message = f"The job spans {len(hosts)} of the {expected} nodes of --expect-nodes: {host_ranges(hosts.values())}."
     return NODES.failed(
         Cause.WORLD_SIZE_MISMATCH, message, fix=f"Start it on all {expected}, as with `srun -N{expected}`."
     )

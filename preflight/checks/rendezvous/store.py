@@ -61,7 +61,7 @@ def unreachable(attempt: Attempt, name: str, launch: Launch, host: str, waited_s
         message = f"The master's name {name!r} does not resolve: {attempt.detail or 'the name server does not answer'}."
         return fail(RESOLVE, Cause.NAME_RESOLUTION, message + hint, fix)
     if attempt.result == "silent":
-        message = f"{where} accepts connections but never answers as a store: another program has the port, or its host is frozen."
+        message = f"{where} accepts connections but never answers: another program has the port, or it is frozen."
         return fail(
             CONNECT,
             Cause.PORT_IN_USE,

@@ -65,7 +65,7 @@ def _evidence(finding: Finding) -> dict[str, str]:
     return {
         name: clipped(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str), 600)
         for name, value in list(finding.evidence.items())[:20]
-        if name not in ("log", "candidates", "headline", "slurm")
+        if name not in ("log", "candidates", "headline")
     }
 
 

@@ -16,7 +16,7 @@ from preflight.model.job import Ruling, Seat
 from preflight.model.outcome import Outcome
 from preflight.model.secrets import redacted
 from preflight.model.text import clipped
-from preflight.probes.collectives import exercise
+from preflight.probes.collectives import work_in_group
 from preflight.runtime.task import Call, Task
 
 Layout = Callable[[Sequence[Seat]], list[Group]]
@@ -91,7 +91,7 @@ def attempt(
         logs = [stack.enter_context(open(os.memfd_create("nccl-log"), "rb")) for _ in members]
         calls = [
             Call(
-                exercise,
+                work_in_group,
                 *(ticket.within(str(member.group)), member, plan, backend, devices[member.rank], free_bytes),
                 env=(_log_env(log) if backend == "nccl" else {}) | dict(env or {}),
             )

@@ -95,7 +95,7 @@ def _in_use(path: Path) -> bool:
 def _open(call: RollCall, path: Path, sign: Sign) -> Meeting:
     address = FileAddress(str(_store_path(path, sign)))
     keys = Store(open_store(address), open_store(address), run_prefix(call.launch), call.task.op_timeout)
-    return Meeting(keys, address, f"file://{path}", leads=False)
+    return Meeting(keys, address, f"file://{path}", leads=False, leader_present=Path(address.path).exists)
 
 
 def _put_up_sign(call: RollCall, path: Path) -> Meeting | None:

@@ -112,7 +112,7 @@ def _await_store(call: RollCall, dialler: Dialler, address: TcpAddress) -> list[
 
 
 def _hopeless(call: RollCall, dialler: Dialler, address: TcpAddress) -> bool:
-    """The join timeout is for tasks that are slow to start. What does not depend on another task gets the op timeout."""
+    """The join timeout is for tasks that start slowly. What depends on no other task gets the op timeout."""
     attempt, launch = dialler.attempt, call.launch
     if time.monotonic() > call.deadline or store.surely_wrong(attempt, launch):
         return True

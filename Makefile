@@ -1,0 +1,62 @@
+# Each target sets up what it needs in .venv. A torch that $(PYTHON) already has is reused, and never changed.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-gpu test-oldest lint docs bench faults soak clean
+
+run: $(VENV)/.has-run
+	$(BIN)/python -m preflight $(if $(wildcard /dev/nvidia[0-9]*),,--nproc-per-node 2) $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m "not gpu" $(ARGS)
+
+test-gpu: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# The oldest supported versions. This torch is a download of 2 GB.
+OLDEST_PYTHON ?= python3.10
+test-oldest:
+	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest TORCH="torch==2.1.2 'numpy<2'" ARGS="tests/job $(ARGS)"
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-test
+	$(BIN)/python -m tests.docs.tables
+	$(BIN)/python -m tests.compat.schemas
+
+bench: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.shaped_link
+	$(BIN)/python -m benchmarks.reports
+	$(BIN)/python -m benchmarks.explain_speed
+	$(BIN)/python -m benchmarks.dataloader_budget
+
+faults: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.faults
+
+soak: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.soak
+
+clean:
+	rm -rf .venv .venv-oldest .tools build preflight-reports
+
+FIND_TORCH := import importlib.util as u, pathlib; s = u.find_spec('torch'); print(pathlib.Path(s.origin).parents[1] if s else '')
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
+
+$(VENV)/.has-run: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || $(PYTHON) -c "$(FIND_TORCH)" > "$$($(BIN)/python -c "$(SITE)")/torch.pth"
+	test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || $(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-run
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,62 @@
+"""The fault matrix, beside the smoke test's outcome, as a Markdown table: `python -m benchmarks.faults [WORD...]`."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.faults.matrix import FAULTS, Fault, mistakes, run_preflight, start
+from tests.lab.hosts import Lab
+from tests.lab.job import ROOT
+
+TIMEOUTS = {"join": 6, "op": 5, None: 0}
+SMOKE_CAP_S = 60
+
+
+def last_exit_s(outcomes):
+    return max(result.seconds for result, _ in outcomes.values())
+
+
+def start_up_s(hosts):
+    """How long tasks take to be ready, which no timeout counts."""
+    idle = Fault("none", "", set(), hosts=hosts, flags={"all": ["--only", "launch"]})
+    return min(last_exit_s(run_preflight(idle, 60, 30)) for _ in range(2))
+
+
+def smoke_outcome(fault):
+    if fault.flags.get("all", [""])[0] == "--init-method" or any("preflight" in f for _, f in fault.sabotage.values()):
+        return "does not apply"
+    with Lab(fault.hosts, fault.mtu) as lab:
+        tasks = start(lab, fault, str(ROOT / "benchmarks/smoke.py"), lambda host: [])
+        deadline = time.monotonic() + SMOKE_CAP_S
+        codes = [
+            task.finish(max(deadline - time.monotonic(), 0)).code for h, task in tasks.items() if h not in fault.victims
+        ]
+        for host in fault.victims:
+            tasks[host].finish(0)
+    return "hangs" if None in codes else "fails" if any(codes) else "passes"
+
+
+def main(words):
+    faults = [fault for fault in FAULTS if not words or any(word in fault.name for word in words)]
+    with ThreadPoolExecutor(6) as pool:  # Mostly waiting, and not timed.
+        smoke = list(pool.map(smoke_outcome, faults))
+    ready = {hosts: start_up_s(hosts) for hosts in {fault.hosts for fault in faults}}
+    print("| Fault | Cause | Blamed | Timeout | Verdict, s past it | Smoke test |\n|---|---|---|---|---|---|")
+    wrong = 0
+    for fault, baseline in zip(faults, smoke, strict=True):
+        timeouts = (TIMEOUTS["join"] if fault.waits == "join" else 60, TIMEOUTS["op"] if fault.waits == "op" else 30)
+        outcomes = run_preflight(fault, *timeouts)
+        past_s = last_exit_s(outcomes) - ready[fault.hosts] - TIMEOUTS[fault.waits]
+        blamed = ", ".join(f"h{host}" for host in sorted(fault.culprits)) or "candidates only"
+        if found := mistakes(fault, outcomes):
+            wrong, blamed = wrong + 1, f"WRONG: {found[0]}"
+        print(
+            f"| {fault.name} | `{fault.cause}` | {blamed} | {fault.waits or 'none'} | {past_s:.1f} | {baseline} |",
+            flush=True,
+        )
+    print(f"\n{len(faults) - wrong} of {len(faults)} verdicts are right.")
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,69 @@
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from preflight.checks import collectives
+from preflight.config import Config
+from preflight.model.causes import Cause
+from preflight.model.collectives import Clue, Member, Result
+from preflight.model.figures import SweepRow
+from preflight.model.outcome import Ending
+from preflight.probes.collectives import pattern
+from preflight.stages.collectives import sweep_plan
+
+
+@pytest.mark.parametrize(
+    ("size", "time_us", "algbw", "busbw"),
+    [(8192, 20.03, 0.41, 0.61), (2**20, 215.1, 4.87, 7.31), (2**24, 2757.2, 6.08, 9.13), (2**27, 21873, 6.14, 9.20)],
+)
+def test_bandwidths_equal_those_of_nccl_tests_on_four_v100s(size, time_us, algbw, busbw):
+    row = SweepRow.timed(size, time_us, ranks=4)
+    assert (round(row.algbw_GBps, 2), round(row.busbw_GBps, 2)) == (algbw, busbw)
+
+
+@pytest.mark.parametrize("size", [2, 8, 4096, 100_000, 5_000_000])
+def test_sums_stay_exact_in_float32_at_any_size_of_job(size):
+    rows = pattern(torch.arange(min(size, 300)), size)
+    assert rows.min() >= 1 and int(rows.max()) * size <= 2**24
+    assert not torch.equal(rows[0], rows[1]) and len(rows[0].unique()) > 1
+
+
+@given(st.integers(1, 2**30), st.integers(0, 2**30))
+def test_the_sweep_doubles_and_reaches_the_largest_size(smallest, more):
+    plan = sweep_plan(Config(min_bytes=smallest, max_bytes=smallest + more), "nccl")
+    assert plan.reach_all and abs(plan.sizes[-1] - smallest - more) < 4 and abs(plan.sizes[0] - smallest) < 4
+    assert all(
+        size % 4 == 0 and size < after <= 2 * size for size, after in zip(plan.sizes, plan.sizes[1:], strict=False)
+    )
+
+
+def ended(rank, how, clue=None, **details):
+    return Result(
+        Member(rank, 0, rank, 4), f"h{rank}", ending=Ending(how, "all-reduce 8 B", True, **details), clue=clue
+    )
+
+
+def test_a_peer_that_aborts_after_a_death_is_not_blamed():
+    results = [ended(0, "died", exit_code=-signal.SIGABRT), ended(1, "died", exit_code=-signal.SIGSEGV)]
+    assert [finding.ranks for finding in collectives.dead_or_frozen(results, 30)] == [[1]]
+
+
+def test_a_failed_connection_does_not_convict_the_rank_that_saw_it():
+    results = [
+        ended(0, "raised", Clue(Cause.PEER_UNREACHABLE, "connect failed", "fix")),
+        ended(1, "raised", Clue(Cause.SHM_TOO_SMALL, "NCCL WARN Error while creating shared memory segment", "fix")),
+    ]
+    (finding,) = collectives.own_errors(results)
+    assert (finding.cause, finding.ranks, finding.evidence["log"]) == ("shm-too-small", [1], [results[1].clue.line])
+
+
+def test_the_switch_that_helps_names_the_cause_and_its_cost():
+    assert collectives.untried_switches("nccl", {"NCCL_SHM_DISABLE": "1"}) == [0, 2, 3]
+    assert collectives.untried_switches("gloo", {}) == []
+    hang = collectives.group_failed([ended(0, "timed-out"), ended(1, "timed-out")], rounds=None)
+    finding = collectives.worked_around(hang, collectives.SWITCHES["nccl"][0])
+    assert (finding.status, finding.cause) == ("fail", "p2p-broken")
+    assert finding.fix.startswith("export NCCL_P2P_DISABLE=1") and "slower" in finding.message

@@ -1,0 +1,86 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from preflight.checks.rendezvous import peers, roll
+from preflight.model.launch import Launch
+from preflight.model.meeting import Arrival, Profile
+
+
+def places(*arrivals):
+    return [[(place.rank, place.device) for place in seat.places] for seat in roll.seated(arrivals, numbered=True)]
+
+
+def test_a_task_alone_on_its_node_runs_a_rank_per_gpu_and_tasks_that_share_run_one():
+    uneven = [Arrival(0, 3, "a", gpus=2), Arrival(1, 3, "b", gpus=2), Arrival(2, 3, "a", gpus=2)]
+    assert places(*uneven) == [[(0, 0)], [(1, 0), (2, 1)], [(3, 1)]]
+
+
+@pytest.mark.parametrize(
+    ("details", "devices"),
+    [
+        ({"gpus": 1}, [[0], [0]]),  # --gpus-per-task=1
+        ({"gpus": 4, "device": 3}, [[3], [3]]),
+        ({"gpus": 4, "nproc": 2}, [[0, 1], [2, 3]]),
+        ({"gpus": 2, "nproc": 2}, [[0, 1], [0, 1]]),
+        ({"nproc": 2}, [[None, None], [None, None]]),
+    ],
+)
+def test_which_gpus_two_tasks_of_a_node_take(details, devices):
+    found = places(*(Arrival(task, 2, "a", **details) for task in (0, 1)))
+    assert [[device for _, device in task] for task in found] == devices
+
+
+def test_under_torchrun_a_lone_task_still_runs_one_rank():
+    assert places(Arrival(0, 1, "a", gpus=8, one_rank=True, local_rank=0)) == [[(0, 0)]]
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 4)), min_size=1, max_size=12), st.randoms())
+def test_ranks_are_dense_and_in_task_order_whatever_the_order_of_arrival(tasks, chance):
+    arrivals = [Arrival(task, len(tasks), host, gpus=gpus) for task, (host, gpus) in enumerate(tasks)]
+    chance.shuffle(arrivals)
+    taken = roll.take_roll(arrivals, {}, Launch("env", "x"), "store", 0)
+    assert [seat.task for seat in taken.seats] == [arrival.task for arrival in arrivals]
+    ranks = [rank for seat in sorted(taken.seats, key=lambda seat: seat.task) for rank in seat.ranks]
+    assert taken.whole and ranks == list(range(taken.world_size))
+
+
+def test_a_missing_task_is_named_with_the_host_that_the_launcher_gave_it():
+    launch = Launch("slurm", "x", world=3, task_hosts=("a", "b", "c"))
+    taken = roll.take_roll([Arrival(0, 3, "a", gpus=4), Arrival(2, 3, "c", gpus=4)], {}, launch, "a:1", 0)
+    assert [(found.cause, found.ranks, found.hosts) for found in taken.findings] == [("rank-missing", [1], ["b"])]
+    assert ([seat.ranks for seat in taken.seats], taken.absent) == ([(0,), (2,)], [(1, "b")])
+
+
+def test_two_tasks_that_disagree_on_the_size_are_only_candidates():
+    (finding,) = roll.take_roll([Arrival(0, 2, "a"), Arrival(1, 3, "b")], {}, Launch("env", "x"), "s", 0).findings
+    assert (finding.cause, finding.ranks, len(finding.evidence["candidates"])) == ("world-size-mismatch", [], 2)
+
+
+USUAL = {
+    "backend": "nccl",
+    "gpus": ("V100",) * 4,
+    "versions": {"torch": "2.10.0+cu126", "nccl": "2.27.5", "driver": "580.65"},
+    "options": {},
+    "nccl_settings": {},
+    "clock": 1000.0,
+}
+
+
+@pytest.mark.parametrize(
+    ("odd", "status", "cause"),
+    [
+        ({"versions": USUAL["versions"] | {"nccl": "2.21.5"}}, "fail", "version-mismatch"),
+        ({"versions": USUAL["versions"] | {"driver": "575.51"}}, "warn", "version-mismatch"),
+        ({"backend": "gloo", "gpus": ()}, "fail", "gpu-missing"),
+        ({"gpus": ("A100",) * 4}, "warn", "config-mismatch"),
+        ({"gpus": ("V100",) * 3}, "warn", "gpu-missing"),
+        ({"nccl_settings": {"NCCL_IB_DISABLE": "1"}}, "fail", "config-mismatch"),
+        ({"nccl_settings": {"NCCL_P2P_LEVEL": "{LOC}"}}, "warn", "config-mismatch"),
+        ({"clock": 900.0}, "warn", "config-mismatch"),
+    ],
+)
+def test_the_odd_one_out_is_named(odd, status, cause):
+    seats = roll.seated([Arrival(task, 3, f"h{task}") for task in range(3)], numbered=True)
+    findings = peers.compare([(seat, Profile(**USUAL | (odd if seat.task == 0 else {}))) for seat in seats])
+    assert [(f.status, f.cause, f.ranks, f.hosts) for f in findings if f.cause] == [(status, cause, [0], ["h0"])]

@@ -1,0 +1,135 @@
+"""Thousands of tasks on one machine: `python -m tests.lab.crowd TASKS [BAD_TASK]` prints what they did, as JSON.
+
+Each is a thread that runs the real rendezvous stage, path schedule, verdict and rendering against one real TCPStore.
+Only the hosts are simulated: their names, and what their sockets would measure. The bad task has another torch.
+"""
+
+import json
+import multiprocessing
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import torch.distributed  # noqa: F401  (once, before the forks)
+
+from preflight.config import Config
+from preflight.model.job import Kit
+from preflight.model.launch import Launch, TcpAddress
+from preflight.model.network import Address, Offer, Reading, Selection
+from preflight.render import html, terminal
+from preflight.runtime import dial
+from preflight.runtime.ledger import Ledger
+from preflight.runtime.processes import raise_open_file_limit
+from preflight.runtime.runner import Stage, run_stage
+from preflight.runtime.task import Task
+from preflight.runtime.uplink import Uplink
+from preflight.stages import interface, rendezvous
+from tests.lab.job import free_port
+
+GPUS = 8
+PROCESSES = 8
+CONFIG = Config(join_timeout=600, op_timeout=300)
+
+
+class Unsupervised(Uplink):
+    def __init__(self):
+        super().__init__(self, CONFIG.op_timeout)
+
+    def send(self, message):
+        """Stands in for the channel."""
+
+    def ping(self):
+        """There is no supervisor to echo."""
+
+
+class Counted:
+    """A store client that counts its operations and bytes. Heartbeats depend on time, not on size, and are kept apart."""
+
+    def __init__(self, client):
+        self._client, self.counts = client, Counter()
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self._client, name)(*args)
+            if "/beat/" not in str(args[0] if isinstance(args[0], str) else args[0][:1]):
+                values = [value for part in (*args, result) for value in (part if isinstance(part, list) else [part])]
+                self.counts.update(operations=1, bytes=sum(len(v) for v in values if isinstance(v, str | bytes)))
+            return result
+
+        return call
+
+
+def paths(task):
+    address = Address("eth0", f"10.1.{task.launch.rank // 250}.{task.launch.rank % 250 + 1}")
+    offer = Offer(Selection("nccl", (address,), "auto", ("eth0",)), task.host, 1, sockets_carry_data=True)
+    interface.survey_paths(task, offer, lambda probe: Reading(gbit_per_s=20))
+
+
+def one_task(rank, world, port, bad, go):
+    launch = Launch("env", "crowd", rank, world, TcpAddress("127.0.0.1", port))
+    task = Task(CONFIG, launch, Ledger.opened(launch, f"node{rank:04}"), Unsupervised())
+    task.has_torch, task.kit = True, Kit("nccl", ("H100",) * GPUS, {"torch": "2.4.0" if rank == bad else "2.13.0"})
+    task.ledger.backend = "nccl"
+    go.wait()
+    marks = {"start": time.time()}
+    run_stage(task, Stage("rendezvous", rendezvous.run))
+    marks["agreed"] = time.time()
+    run_stage(task, Stage("interface", paths))
+    marks["paths"] = time.time()
+    task.team.rest()
+    reports, summary = task.ledger.reports(launch, False, marks["start"])
+    clients = (line._client for line in (task.team._store._quick, task.team._store._waiting))
+    seen = {"marks": marks, "verdict": reports[0].verdict, **sum((client.counts for client in clients), Counter())}
+    if rank == 0:
+        seen |= {
+            "screen": terminal.screen(summary),
+            "html_bytes": len(html.page(summary)),
+            "cpu_s": time.process_time(),
+        }
+        marks["rendered"] = time.time()
+    return rank, seen
+
+
+def some_tasks(ranks, world, port, bad, ready, results):
+    raise_open_file_limit()
+    real, go = dial.open_store, threading.Event()
+    dial.open_store = lambda address: Counted(real(address))
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        futures = [pool.submit(one_task, rank, world, port, bad, go) for rank in ranks]
+        ready.wait()
+        go.set()
+        results.put([future.result() for future in futures])
+    time.sleep(3600)  # The leader's process is also the store.
+
+
+def main(world, bad=None):
+    context, port = multiprocessing.get_context("fork"), free_port()
+    shares = [[0], *(range(1 + start, world, PROCESSES) for start in range(PROCESSES))]
+    ready, results = context.Barrier(len(shares)), context.Queue()
+    for ranks in shares:
+        context.Process(target=some_tasks, args=(ranks, world, port, bad, ready, results), daemon=True).start()
+    tasks = dict(entry for _ in shares for entry in results.get(timeout=550))
+    leader, followers = tasks[0], [tasks[rank] for rank in range(1, world)]
+
+    def span(since, until, pick=min):
+        return max(task["marks"][until] for task in tasks.values()) - pick(
+            task["marks"][since] for task in tasks.values()
+        )
+
+    return {
+        "agree_s": span("start", "agreed"),
+        "paths_s": span("agreed", "paths", max),
+        "render_s": leader["marks"]["rendered"] - leader["marks"]["paths"],
+        "leader": {name: leader[name] for name in ("operations", "bytes", "cpu_s", "html_bytes")},
+        "follower": {
+            name: sorted(task[name] for task in followers)[len(followers) // 2] for name in ("operations", "bytes")
+        },
+        "verdicts": Counter(task["verdict"] for task in tasks.values()),
+        "screen": leader["screen"],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*map(int, sys.argv[1:]))))

@@ -1,0 +1,63 @@
+"""Runs a program and strikes it at an exact moment: `python -m tests.lab.saboteur HOW FUNCTION PROGRAM ARGS...`
+
+The signals are real. The corrupt and hanging all-reduces stand in for a bad GPU and a bad RDMA fabric.
+"""
+
+import contextlib
+import importlib
+import os
+import runpy
+import signal
+import sys
+import time
+
+import psutil
+import torch
+
+
+def signal_task(number):
+    """Every process of the task, this one last."""
+    top = psutil.Process(os.getsid(0))
+    for pid in sorted((process.pid for process in (top, *top.children(recursive=True))), key=os.getpid().__eq__):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def strike(how, real, *args, **kwargs):
+    kind, _, detail = how.partition(":")
+    data = bool(args) and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float32
+    if kind == "process":
+        os.kill(os.getpid(), signal.Signals[detail])
+    elif kind == "task":
+        signal_task(signal.Signals[detail])
+        time.sleep(3600)
+    elif kind == "top":
+        os.kill(os.getsid(0), signal.Signals[detail])
+        time.sleep(0.5)
+    elif kind == "raise":
+        raise RuntimeError(detail)
+    elif kind == "hang" or (kind == "hang-with-peers" and torch.distributed.get_world_size() > 1):
+        time.sleep(3600)
+    elif kind == "slow":
+        time.sleep(float(detail))
+    elif kind == "corrupt-input" and data and torch.distributed.get_world_size() > 1:
+        args[0][-1] += 1
+    result = real(*args, **kwargs)
+    if kind == "corrupt-output" and data:
+        args[0][-1] += 1
+    return result + float(detail) if kind == "add" else result
+
+
+def main():
+    _, how, function, program, *arguments = sys.argv
+    module, _, name = function.rpartition(".")
+    owner = importlib.import_module(module)
+    real = getattr(owner, name)
+    value = how.removeprefix("set:")
+    setattr(owner, name, value if value != how else lambda *args, **kwargs: strike(how, real, *args, **kwargs))
+    sys.argv = [program, *arguments]
+    (runpy.run_path if program.endswith(".py") else runpy.run_module)(program, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
