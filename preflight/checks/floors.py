@@ -99,12 +99,14 @@ def nvlink_rings(gpus: Sequence[Wiring]) -> int:
         return through_switches
     if len(gpus) > _LARGEST_MESH:
         return 0
-    spare = [[one.nvlinks.get(other.bus_id, 0) for other in gpus] for one in gpus]
+    spare = [[min(one.nvlinks_to(other), other.nvlinks_to(one)) for other in gpus] for one in gpus]
     rings = 0
     while ring := _ring([0], spare):
-        rings += 1
-        for source, target in pairwise([*ring, 0]):
-            spare[source][target] -= 1
+        # A link carries a ring each way. Taking both keeps what is left symmetric, and so usable.
+        rings += 2 if len(ring) > 2 else 1
+        for one, other in pairwise([*ring, 0] if len(ring) > 2 else ring):
+            spare[one][other] -= 1
+            spare[other][one] -= 1
     return rings
 
 

@@ -21,7 +21,7 @@ def run(task: Task) -> None:
     if survey.absent:
         task.own(presence.PRESENT.skipped(survey.absent))
     elif task.kit.gpus:
-        task.own(presence.models(task.kit.gpus))
+        task.own(presence.models(task.kit.gpus), *presence.cut_short(survey.expectation.visible, len(task.kit.gpus)))
         task.own(*(presence.ordinal(place, len(task.kit.gpus)) for place in task.seat.places))
         # After a failed roll call the places share one rank, and only one of their GPUs is tried.
         devices = {place.rank: device for place in task.seat.places if (device := survey.device(place.device))}
@@ -109,8 +109,13 @@ def _exercise(task: Task, survey: Survey, devices: Mapping[int, Device]) -> dict
 
 def _examine_ranks(task: Task, survey: Survey, devices: Mapping[int, Device], done: Mapping[int, Exercise]) -> None:
     everyone, xids = survey.inventory.gpus, kernel_log.xids()
+    in_use = [survey.gpu_of(device) for device in devices.values()]
+    offered = presence.selected(survey.inventory, survey.expectation.visible)[0]
+    # CUDA may leave a lost GPU out of its list, and the job would then pass on one GPU fewer.
     findings = [
-        health.lost_neighbour(gpu) for gpu in everyone if gpu.lost and gpu not in map(survey.gpu_of, devices.values())
+        health.responds(health.Chart(gpu)) if gpu in offered else health.lost_neighbour(gpu)
+        for gpu in everyone
+        if gpu.lost and gpu not in in_use
     ]
     for rank, device in devices.items():
         if gpu := survey.gpu_of(device):

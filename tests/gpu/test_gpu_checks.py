@@ -60,6 +60,11 @@ def test_what_suggests_gpus(hint, expected):
     assert bool(presence.reason_to_expect(Expectation(**hint), Inventory())) is expected
 
 
+@pytest.mark.parametrize(("visible", "warnings"), [(None, 0), ("0,1", 0), ("0,1,", 0), ("0,1,-1,2", 0), ("0,1,9,2", 1)])
+def test_an_entry_that_cuda_dropped(visible, warnings):
+    assert len(presence.cut_short(visible, shown=2)) == warnings
+
+
 def holding(rank, uuid, **details):
     return presence.Holding((uuid,), (presence.Claim(rank, uuid, "GPU 0"),), **details)
 

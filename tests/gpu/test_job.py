@@ -73,9 +73,10 @@ def test_faults_fall_on_the_rank_that_has_that_gpu(job, tmp_path):
         (v100_pcie(1).set("cuInit", to="crash"), "host.driver", "driver-mismatch"),
         (v100_pcie(1).set("cuInit", to="!999"), "gpu.present", "gpu-missing"),
         (v100_pcie(1).with_torch(raises={"0": "CUDA error: uncorrectable ECC error"}), "gpu.kernel", "gpu-hardware"),
+        (v100_pcie(2).with_fault("lost", 1).with_cuda_order(0), "gpu.responds", "gpu-hardware"),
         (a100(1).with_mig(0, instances=2), "gpu.distinct", "duplicate-gpu"),
     ],
-    ids=["architecture", "old-driver", "fabric", "crash", "no-cuda", "kernel", "two-mig-instances"],
+    ids=["architecture", "old-driver", "fabric", "crash", "no-cuda", "kernel", "lost", "two-mig-instances"],
 )
 def test_a_machine_that_cannot_train_never_falls_back(job, machine, check, cause):
     code, report = job(machine, "--skip", "dataloader")

@@ -121,6 +121,15 @@ def unknown_entry(entry: str, inventory: Inventory) -> Finding:
     )
 
 
+def cut_short(visible: str | None, shown: int) -> list[Finding]:
+    """CUDA drops, without a word, the first entry that names no GPU and all that follow it."""
+    entries = [entry.strip() for entry in (visible or "").strip(", ").split(",")]
+    if len(entries) <= shown or entries[shown] == "-1":
+        return []
+    message = f"CUDA_VISIBLE_DEVICES is {visible!r}, but CUDA shows {counted(shown, 'GPU')}: it stopped at {entries[shown]!r}."
+    return [PRESENT.warned(Cause.GPU_MISSING, message)]
+
+
 def models(names: Iterable[str]) -> Finding:
     text = ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
     return PRESENT.passed(text, headline=True) if text else PRESENT.skipped("no GPU is selected")
