@@ -21,7 +21,7 @@ def run(task: Task) -> None:
     if survey.absent:
         task.own(presence.PRESENT.skipped(survey.absent))
     elif task.kit.gpus:
-        task.own(presence.models(task.kit.gpus), *presence.cut_short(survey.expectation.visible, len(task.kit.gpus)))
+        task.own(*presence.cut_short(survey.expectation.visible, len(task.kit.gpus)))
         task.own(*(presence.ordinal(place, len(task.kit.gpus)) for place in task.seat.places))
         # After a failed roll call the places share one rank, and only one of their GPUs is tried.
         devices = {place.rank: device for place in task.seat.places if (device := survey.device(place.device))}
@@ -67,7 +67,9 @@ def _holding(task: Task, survey: Survey, devices: Mapping[int, Device]) -> prese
     return presence.Holding(
         visible=tuple(device.uuid for device in survey.cuda.devices) if task.kit.gpus else (),
         claims=tuple(
-            presence.Claim(rank, device.uuid if by_uuid else _physical(survey, device), survey.label(device))
+            presence.Claim(
+                rank, device.uuid if by_uuid else _physical(survey, device), survey.label(device), device.name
+            )
             for rank, device in devices.items()
         ),
         allocated=survey.expectation.allocated,

@@ -66,7 +66,7 @@ def test_an_entry_that_cuda_dropped(visible, warnings):
 
 
 def holding(rank, uuid, **details):
-    return presence.Holding((uuid,), (presence.Claim(rank, uuid, "GPU 0"),), **details)
+    return presence.Holding((uuid,), (presence.Claim(rank, uuid, "GPU 0", "V100"),), **details)
 
 
 def judged(check, *posts):
@@ -78,6 +78,7 @@ def test_a_nodes_gpus_are_counted_over_its_tasks():
     def posts(allocated, tasks=2):
         return [(seat(task), holding(task, f"u{task}", allocated=allocated, tasks_on_node=2)) for task in range(tasks)]
 
+    assert presence.holdings(posts(2))[0].message == "2 x V100"
     assert judged("gpu.count", *posts(2)) == ("pass", [])
     assert judged("gpu.count", *posts(4)) == ("fail", [0, 1])
     assert judged("gpu.count", *posts(2, tasks=1)) == ("skip", [])

@@ -29,6 +29,7 @@ class Claim:
     identity: str
     """What this NCCL tells GPUs apart by."""
     label: str
+    model: str
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def cut_short(visible: str | None, shown: int) -> list[Finding]:
     entries = [entry.strip() for entry in (visible or "").strip(", ").split(",")]
     if len(entries) <= shown or entries[shown] == "-1":
         return []
-    message = f"CUDA_VISIBLE_DEVICES is {visible!r}, but CUDA shows {counted(shown, 'GPU')}: it stopped at {entries[shown]!r}."
+    message = f"CUDA_VISIBLE_DEVICES is {visible!r}, but CUDA stops at {entries[shown]!r}, and shows only {shown}."
     return [PRESENT.warned(Cause.GPU_MISSING, message)]
 
 
@@ -168,7 +169,9 @@ def holdings(posts: list[tuple[Seat, Holding]]) -> list[Finding]:
     if not holders:
         return []
     shared = [_shared(sharers) for sharers in holders.values() if len(sharers) > 1]
-    return merged([*map(_node_count, nodes.values()), *(shared or [DISTINCT.passed("each rank has a GPU to itself")])])
+    in_use = models(sharers[0][2].model for sharers in holders.values())
+    distinct = shared or [DISTINCT.passed("each rank has a GPU to itself")]
+    return merged([in_use, *map(_node_count, nodes.values()), *distinct])
 
 
 def _node_count(posts: list[tuple[Seat, Holding]]) -> Finding:

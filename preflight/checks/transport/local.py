@@ -82,7 +82,7 @@ def shared_memory(node: Node) -> Finding:
         return SHM.skipped("one rank on each node needs no shared memory")
     advised = ranks * _CHANNELS * min(ranks - 1, _MOST_SENDERS) * CONNECTION_BYTES
     if free >= advised:
-        return SHM.passed(f"/dev/shm has room for {ranks} ranks", advised_bytes=advised)
+        return SHM.passed(f"/dev/shm has room for {ranks} ranks", headline=True, advised_bytes=advised)
     islands = _islands(_gpus(node), first.p2p_level)
     certain = islands * _CHANNELS * CONNECTION_BYTES if first.buffers_in_shm and islands > 1 else 0
     need = f"needs at least {size_text(certain)}, and up to" if free < certain else "may need up to"

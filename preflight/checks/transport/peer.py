@@ -103,7 +103,7 @@ def _acs(paths: Sequence[PciPath]) -> Finding:
             fix=f"for port in {' '.join(ports)}; do sudo setpci -s $port ECAP_ACS+0x6.w=0000; done",
         )
     if not paths or any(path.redirecting is None for path in paths):
-        return ACS.skipped("only root can read the ACS settings")
+        return ACS.skipped("the ACS settings cannot be read; that takes root")
     return ACS.passed("ACS redirects no peer traffic")
 
 
