@@ -24,7 +24,9 @@ ENDING = (
     "[rank2]:[E301 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation timeout\n"
 )
 # A child starts with its parent's peak memory, so a small process stands between this one and the command.
-PEAK = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2], file=sys.stderr)"
+USAGE = """import os, sys
+usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2]
+print(usage[0] + usage[1], usage[2], file=sys.stderr)"""
 Lines = Callable[[random.Random, int], str]
 
 
@@ -69,11 +71,12 @@ def measure(name: str, path: Path, pieces: Iterable[bytes]) -> None:
         file.writelines(pieces)
     started = time.perf_counter()
     command = [sys.executable, "-m", "preflight", "explain", "--json", str(path)]
-    done = subprocess.run([sys.executable, "-Sc", PEAK, *command], capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-Sc", USAGE, *command], capture_output=True, text=True, check=True)
     seconds, size = time.perf_counter() - started, path.stat().st_size / MB
-    peak = int(done.stderr) * 1024 / MB
+    cpu, peak_kib = map(float, done.stderr.split())
     first = json.loads(done.stdout)["findings"][0]
-    print(f"{name:<12}{size:9.1f}{seconds:9.2f}{size / seconds:8.0f}{peak:9.0f}  {first['cause'] or first['status']}")
+    figures = f"{size:9.1f}{seconds:9.2f}{size / seconds:8.0f}{cpu:8.2f}{peak_kib * 1024 / MB:9.0f}"
+    print(f"{name:<12}{figures}  {first['cause'] or first['status']}")
 
 
 def main() -> None:
@@ -83,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     smallest = min(options.megabytes) * MB
     print(f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
-    print(f"{'log':<12}{'MB':>9}{'seconds':>9}{'MB/s':>8}{'peak MB':>9}  answer")
+    print(f"{'log':<12}{'MB':>9}{'seconds':>9}{'MB/s':>8}{'CPU s':>8}{'peak MB':>9}  answer")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         path = Path(folder) / "job.log"
         measure("small", path, log(training, 50_000))

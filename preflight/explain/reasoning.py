@@ -142,10 +142,10 @@ def _from_signature(job: Job, root: Event, others: list[Event]) -> Verdict:
     culprits = [] if signature.cause is Cause.UNKNOWN else _culprits(job, lead, alike)
     unnumbered = names(culprits) if culprits and all(who.rank is None for who in culprits) else ""
     message = meaning(lead)
-    if lead.role is Role.EXCEPTION:
-        message = f"{message[:-1]}: {lead.text}"
     if unnumbered and signature.blames == "process":
         message += f" It was {unnumbered}."
+    if lead.role is Role.EXCEPTION:
+        message += f"\n{lead.text}"
     return Verdict(
         signature.cause,
         "undecided" if signature.cause is Cause.UNKNOWN else "likely" if signature.likely or clues else "certain",

@@ -22,10 +22,12 @@ def timeline(job: Job, verdict: Verdict) -> list[Moment]:
         *_by_kind(event for event in worth_telling if event in originals),
         *_by_kind(event for event in worth_telling if event not in originals),
     ]
+    # Where the logs do not give an order, the cause comes first and the teardown last.
+    kinds.sort(key=lambda alike: (root not in alike, alike[0].role is Role.TEARDOWN, alike[0].order))
     left = {earliest(alike): alike for alike in kinds}
     ordered = []
     while left:
-        first = earliest(sorted(left, key=lambda event: event.order))
+        first = earliest(left)
         ordered.append((first, left.pop(first)))
     chosen = [first for first, _ in sorted(ordered, key=lambda kind: root not in kind[1])[:_MOST]]
     return [

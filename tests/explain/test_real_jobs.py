@@ -23,7 +23,7 @@ def check(root_of, logs, fault, culprit):
     root = root_of(logs)
     assert (root.cause, root.ranks) == (CAUSES[fault], [culprit]), logs
     assert fault != "kill" or root.evidence["candidates"] == ["rank-crashed"]
-    # torch before 2.3 does not sign a rank's traceback. That may hide the culprit, but must never blame a victim.
+    # Older torch does not sign a rank's traceback. That may hide the culprit, but must never blame a victim.
     unsigned = {name: re.sub(r"\[rank\d+\]: ?", "", text) for name, text in logs.items()}
     assert root_of(unsigned).ranks in ([culprit], []), unsigned
 

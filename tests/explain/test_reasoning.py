@@ -152,6 +152,11 @@ CASES = {
 SURVIVED = {
     "a retry, then the group": log(NO_NAME, communicator("gpu1", 0, 2)),
     "a retry, then training": log(NO_NAME, "{'loss': 2.5, 'epoch': 0.1}"),
+    "an agent that found the store already there": log(
+        "[W socket.cpp:436] The server socket has failed to bind to [::]:29400 (errno: 98 - Address already in use)",
+        "[E socket.cpp:472] [c10d] The server socket has failed to listen on any local network address.",
+        "step 1 loss=2.5",
+    ),
     "a caught exception": log("Traceback (most recent call last):", "OSError: bad image", QUIET * 2000),
     "a caught fault": log(GPU_OOM, "Training completed."),
     "an exception in a destructor": log(
