@@ -15,7 +15,8 @@ def read(env: Variables) -> Launch:
     rank, world = env.place("RANK", "WORLD_SIZE")
     local_rank, local_world = env.position("LOCAL_RANK", "LOCAL_WORLD_SIZE")
     agents = env.number("GROUP_WORLD_SIZE", low=1)
-    restarts = env.number("TORCHELASTIC_RESTART_COUNT")
+    # An agent counts only the restarts that its own workers caused, so after one the nodes disagree.
+    restarts = env.number("TORCHELASTIC_RESTART_COUNT") if agents == 1 else None
     return Launch(
         "torchrun",
         # A static rendezvous calls every run "none".

@@ -99,7 +99,10 @@ def test_init_method_is_the_agents_store_only_at_its_address(url, address):
 
 
 def test_a_restart_is_a_new_run():
-    for name, count in (("torchrun-static", "TORCHELASTIC_RESTART_COUNT"), ("slurm-srun-N2", "SLURM_RESTART_COUNT")):
+    for name, count in (
+        ("torchrun-standalone", "TORCHELASTIC_RESTART_COUNT"),
+        ("slurm-srun-N2", "SLURM_RESTART_COUNT"),
+    ):
         assert launches(name, **{count: 2})[0].run_id == launches(name)[0].run_id + "-r2"
 
 

@@ -29,7 +29,7 @@ def test_srun_with_scattered_ranks_and_no_environment(start, tmp_path):
 
 EXAMPLE_RUNS = {
     "check.sbatch": ([], [], "slurm", ONE_EACH),
-    "srun.sbatch": (["--ntasks-per-node=2"], [TRAIN], "slurm", TWO_EACH),
+    "srun.sbatch": (["--ntasks-per-node=1"], [TRAIN], "slurm", ONE_EACH),
     "torchrun.sbatch": ([], [TRAIN], "torchrun", TWO_EACH),
 }
 

@@ -22,6 +22,19 @@ def test_c10d_with_its_endpoint_on_the_second_node(start, tmp_path):
     assert_passed([agent.finish() for agent in agents], tmp_path, "torchrun", ["hp-1", "hp-2"])
 
 
+def test_a_restart_that_only_one_agent_counts(start, tmp_path):
+    """Rank 1's training fails once. Its agent counts a restart, and rank 0's only follows it."""
+    training = (
+        'if mkdir "tried-$RANK"; then [ $RANK = 1 ] || sleep 100; until [ -e tried-0 ]; do sleep 0.1; done; '
+        'exit 3; fi; echo "restarts: $TORCHELASTIC_RESTART_COUNT"'
+    )
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=hp-1:29400", "--max-restarts=1"]
+    agents = [start("torchrun", *flags, *MODULE, "run", "--", "sh", "-c", training, node=node) for node in (1, 2)]
+    results = [agent.finish() for agent in agents]
+    assert_passed(results, tmp_path, "torchrun", ["hp-1", "hp-2"])
+    assert [result.out.splitlines()[-1] for result in results] == ["restarts: 0", "restarts: 1"]
+
+
 def test_four_ranks_on_one_node(tmp_path):
     result = run(["torchrun", "--nproc-per-node=4", f"--master-port={free_port()}", *MODULE], cwd=tmp_path)
     assert_passed([result], tmp_path, "torchrun", [socket.gethostname()] * 4)
