@@ -86,8 +86,8 @@ def _examine(config: Config, launch: Launch, active: bool, started: float, timeo
 
 
 def _passive(config: Config, launch: Launch) -> Result:
-    """A query that cannot even be killed runs into the deadline, which alone would only warn."""
-    last, since = "", time.time()
+    """A query that cannot even be killed runs into a deadline, which alone would only warn."""
+    last, since = "start", time.time()
 
     def note(step: Step) -> None:
         nonlocal last, since
@@ -96,7 +96,8 @@ def _passive(config: Config, launch: Launch) -> Result:
 
     result = supervise(config, launch, node_program(False), progress=note)
     silent_s = result.summary.started_at + result.summary.duration_s - since
-    if any(found.cause == Cause.TIME_LIMIT for found in result.summary.findings) and silent_s > config.op_seconds(1):
+    cut_short = any(found.cause in (Cause.TIME_LIMIT, Cause.RANK_STALLED) for found in result.summary.findings)
+    if cut_short and last != "start" and silent_s > config.op_seconds(1):
         return judged(result, silent_driver(Ending("timed-out", last, idle_s=silent_s)))
     return judged(result)
 

@@ -1,6 +1,7 @@
 """`preflight node`, on the NVML stand-in."""
 
 import json
+import sys
 
 import pytest
 
@@ -59,6 +60,15 @@ def test_all_else_only_warns(node, tmp_path, flags):
 def test_running_out_of_time_is_no_fault_of_the_node(node):
     code, summary = node(v100_pcie().with_fault("hang"), "--timeout=1", "--op-timeout=30")
     assert (code, causes(summary, "warn")) == (0, {"time-limit"})
+
+
+def test_a_query_that_cannot_be_killed_fails(tmp_path):
+    """No test can get stuck in the kernel, so here it is the wait for the killed worker that never ends."""
+    stuck = "import time; from preflight.runtime.crew import Crew; Crew.kill = lambda *_: time.sleep(100)"
+    command = [sys.executable, "-c", f"{stuck}; from preflight.cli import main; main()", "node", "--op-timeout=2"]
+    result = run(command, v100_pcie().with_fault("hang").env(tmp_path))
+    assert result.code == 1
+    assert "The NVIDIA driver does not answer" in result.out
 
 
 def test_report_only(node):
