@@ -17,19 +17,17 @@ SETTINGS = [
     Setting("shm", 64 * MIB, 4, 4, 4 * MIB),
     Setting("shm", 256 * MIB, 2, 4, 12 * MIB, ranks=2),
     Setting("shm", 256 * MIB, 4, 4, 8 * MIB, ranks=2),
-    Setting("memory", 768 * MIB, 2, 2, 32 * MIB),
-    Setting("memory", 768 * MIB, 4, 2, 32 * MIB),
+    Setting("memory", 768 * MIB, 2, 2, 16 * MIB),
     Setting("memory", 768 * MIB, 4, 4, 32 * MIB),
     Setting("memory", 768 * MIB, 2, 2, 128 * MIB),
+    Setting("memory", 768 * MIB, 4, 2, 32 * MIB, samples=4),
     Setting("memory", 1536 * MIB, 2, 125, MIB // 4, ranks=4),
     Setting("memory", 1536 * MIB, 4, 250, MIB // 4, ranks=4),
     Setting("files", 256, 2, 2, MIB, tensors=32),
     Setting("files", 256, 2, 16, MIB, tensors=32),
     Setting("processes", 48, 4, 2, MIB),
     Setting("processes", 48, 16, 2, MIB),
-    Setting("cores", 2, 1, 2, 4096),
     Setting("cores", 1.5, 1, 2, 4096),
-    Setting("cores", 1, 1, 2, 4096),
     Setting("cores", 1, 3, 2, 4096),
 ]
 HEADER = "Limit|Ranks x workers x prefetch|Batch|From flags|From `--dataloader`|Reality|Suggestion"
@@ -60,7 +58,7 @@ def mistakes(setting, finding, training):
         yield "crashed, and was not failed"
     if training.ran and failed and peak and peak <= setting.limit * 2 / 3:
         yield "ran with a third to spare, and was failed"
-    if training.ran and setting.resource == "shm" and abs(finding["evidence"]["needed"] / peak - 1) > 0.2:
+    if training.ran and setting.resource == "shm" and abs(finding["evidence"]["needed"] - peak) > peak / 5:
         yield "/dev/shm was mispredicted by more than 20%"
 
 
@@ -79,7 +77,9 @@ def row(setting, wrong):
     return [
         f"{setting.resource} {amount(setting, setting.limit)}",
         f"{setting.ranks} x {setting.workers} x {setting.prefetch}",
-        size_text(setting.batch) + (f" in {setting.tensors} tensors" if setting.tensors > 1 else ""),
+        size_text(setting.batch)
+        + (f" in {setting.tensors} tensors" if setting.tensors > 1 else "")
+        + (f" in {setting.samples} samples" if setting.samples != Setting.samples else ""),
         *(verdict(setting, finding) for finding in predictions),
         reality(setting, training),
         "; ".join(advice.values()) or "-",

@@ -19,7 +19,9 @@ class Measurement:
     batches_per_s: float | None
     """None if there were too few batches to tell."""
     length: int | None
-    """From len(), or counted if the loader ended."""
+    """From len(), if it has one."""
+    ended: bool = False
+    """`batches` is its true length."""
 
 
 @dataclass(frozen=True)

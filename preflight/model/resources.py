@@ -6,9 +6,6 @@ from typing import Literal
 Resource = Literal["cores", "memory", "shm", "files", "processes"]
 LimitKind = Literal["affinity", "slurm", "cgroup", "host", "mount", "ulimit"]
 
-WORKER_BYTES = 16 * 2**20
-"""The private memory of a forked worker whose dataset keeps nothing; docs/dataloader.md has the measurement."""
-
 
 @dataclass(frozen=True)
 class Limit:
@@ -64,6 +61,8 @@ class Plan:
     """What building the loader adds to the rank's own process."""
     worker_bytes: int | None = None
     """A worker's private memory at its peak, if measured."""
+    samples: int = 32
+    """In a batch."""
     viewed_bytes: int = 0
     """Tensors of which every batch is a view: each worker moves them to /dev/shm whole, once."""
     busy: float = 1

@@ -50,10 +50,17 @@ class Wrapper:
         yield from self.loader
 
 
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
 def planned():
-    """The loader that PLAN describes: workers, prefetch factor, batch bytes and tensors in a batch."""
-    workers, prefetch, size, tensors = map(int, os.environ["PLAN"].split())
-    return DataLoader(Samples(size // 4, tensors), 4, num_workers=workers, prefetch_factor=prefetch)
+    """The loader that PLAN describes: workers, prefetch factor, and a batch's bytes, tensors, samples and CPU ms."""
+    workers, prefetch, size, tensors, samples, cpu_ms = map(int, os.environ["PLAN"].split())
+    data = Samples(size // samples, tensors, each=lambda _: burn(cpu_ms / 1000 / samples))
+    return DataLoader(data, samples, num_workers=workers, prefetch_factor=prefetch)
 
 
 def sharded():
@@ -89,10 +96,6 @@ def by_name():
 def caching():
     cache = []
     return DataLoader(Samples(length=8, each=lambda _: cache or cache.append(b"x" * 100 * MIB)), num_workers=1)
-
-
-def waiting_for_storage():
-    return DataLoader(Samples(length=24, each=lambda _: time.sleep(0.5)), num_workers=8)
 
 
 def slow_on_1_short_on_2():

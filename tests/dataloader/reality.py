@@ -32,10 +32,12 @@ class Setting:
     batch: int
     ranks: int = 1
     tensors: int = 1
+    samples: int = 32
 
     @property
     def env(self):
-        return {"PLAN": f"{self.workers} {self.prefetch} {self.batch} {self.tensors}"}
+        cpu_ms = 20 * self.workers if self.resource == "cores" else 0
+        return {"PLAN": f"{self.workers} {self.prefetch} {self.batch} {self.tensors} {self.samples} {cpu_ms}"}
 
     def limits(self):
         """Always with a /dev/shm of its own, to measure it, and a memory limit, to protect the machine."""

@@ -36,10 +36,11 @@ def test_100_cores_do_not_save_4_workers_prefetching_250():
     failure = before["memory"]
     assert (failure.status, failure.cause, failure.ranks) == ("fail", "host-oom", [0, 1, 2, 3])
     assert failure.message == (
-        "4 ranks need 63.8 GiB of memory, but the job has only 32.2 GiB (job's memory).\n"
-        "Per rank: 200 MiB main process + 4 workers x 32 MiB + (4 workers x 250 prefetched + 1) batches x 16 MiB."
+        "4 ranks need 64.2 GiB of memory (perhaps 64.9 GiB), but the job has only 32.2 GiB (job's memory).\n"
+        "Per rank: 200 MiB main process + 4 workers x 52 MiB + up to 4 x 48 MiB as their heaps grow"
+        " + (4 workers x 250 prefetched + 1) batches x 16 MiB."
     )
-    assert failure.fix == "Use num_workers=4, prefetch_factor=110; or raise the memory limit by 39G"
+    assert failure.fix == "Use num_workers=4, prefetch_factor=106; or raise the memory limit by 40G"
 
 
 @pytest.mark.parametrize(("workers", "status"), [(0, "pass"), (3, "pass"), (4, "warn"), (6, "warn"), (7, "fail")])
@@ -111,6 +112,12 @@ def test_without_a_batch_size_the_largest_that_fits_is_stated():
     assert statuses == ["pass", "warn"]
 
 
+def test_a_heap_that_may_grow_only_warns():
+    plan = Plan(2, 2, Batch(32 * MIB), worker_bytes=60 * MIB)
+    statuses = [node(replace(plan, samples=count), limit("memory", 4 * GIB))["memory"].status for count in (256, 4, 1)]
+    assert statuses == ["pass", "warn", "pass"]
+
+
 def test_workers_alone_can_exhaust_memory():
     assert node(Plan(20), limit("memory", GIB))["memory"].status == "fail"
 
@@ -131,7 +138,8 @@ def test_pinning_moves_the_queue_from_shm_to_memory():
     plan, limits = Plan(2, 50, Batch(10 * MIB), gpu=True), (limit("shm", GIB), limit("memory", 64 * GIB))
     plain, pinned = node(plan, *limits), node(replace(plan, pinned=True), *limits)
     assert (plain["shm"].status, pinned["shm"].status) == ("fail", "warn")
-    assert pinned["memory"].evidence["needed"] - plain["memory"].evidence["needed"] == 4 * 101 * 10 * MIB
+    extra = pinned["memory"].evidence["needed_at_most"] - plain["memory"].evidence["needed_at_most"]
+    assert extra == 4 * 101 * 10 * MIB
 
 
 def test_nccl_shares_shm():

@@ -49,7 +49,7 @@ def test_ranks_share_a_gloo_group(limits):
 def test_kinds_of_loader(limits, name, batch, shm):
     found = measure(limits, name)
     assert found["run"]["evidence"]["batch_bytes"] == pytest.approx(batch, rel=0.02, abs=500)
-    assert found["shm"]["evidence"]["needed"] == shm
+    assert found["shm"]["evidence"]["needed_at_most"] == shm
 
 
 def test_a_workers_own_memory_is_measured_and_flags_replace_the_loaders_settings(limits):
@@ -59,7 +59,7 @@ def test_a_workers_own_memory_is_measured_and_flags_replace_the_loaders_settings
 
 
 def test_a_queue_that_would_not_fit_is_projected_and_never_filled(limits):
-    found = measure(limits, "planned", PLAN=f"8 250 {16 * MIB} 1")
+    found = measure(limits, "planned", PLAN=f"8 250 {16 * MIB} 1 64 0")
     assert found["run"]["status"] == "pass"
     assert "of its 8 workers" in found["run"]["message"]
     assert (found["shm"]["cause"], found["shm"]["evidence"]["needed"]) == ("shm-too-small", 2001 * 16 * MIB)
@@ -110,7 +110,7 @@ def test_victims_are_not_blamed(limits, name, cause):
 
 def test_a_batch_larger_than_shm_names_shm():
     with Limits(shm=8 * MIB) as limits:
-        _, report = preflight(limits, "--dataloader", "loaders:planned", env={"PLAN": f"1 2 {16 * MIB} 1"})
+        _, report = preflight(limits, "--dataloader", "loaders:planned", env={"PLAN": f"1 2 {16 * MIB} 1 64 0"})
     assert findings(report, "fail", "dataloader.run")[0]["cause"] == "shm-too-small"
 
 

@@ -6,8 +6,8 @@ from preflight.model.resources import Batch, Plan
 from tests.dataloader.facts import seat
 
 
-def ran(rate=10, length=100, batches=20, workers=2, size=100):
-    return Measurement(Plan(2, 2, Batch(size)), workers, batches, 0.1, rate, length)
+def ran(rate=10, length=100, batches=20, workers=2, size=100, ended=False):
+    return Measurement(Plan(2, 2, Batch(size)), workers, batches, 0.1, rate, length, ended)
 
 
 def trial(rank, result):
@@ -55,6 +55,12 @@ def test_lengths_must_agree_and_a_loader_that_went_on_is_longer(lengths, expecte
     assert judge("length", *(ran(length=length) for length in lengths)) == [expected]
 
 
+def test_counts_beat_len_only_where_every_rank_ended():
+    assert judge("length", ran(batches=7, ended=True), ran(batches=6, ended=True)) == [("warn", [1])]
+    assert judge("length", ran(batches=200, ended=True), ran()) == [("pass", [])]
+    assert judge("length", ran(length=None, batches=5, ended=True), ran(length=None)) == [("warn", [0])]
+
+
 WAITED = Trouble("hung", "calling loader()", "made no progress for 30 s", waiting=True)
 
 
@@ -66,6 +72,7 @@ def test_ranks_that_waited_are_never_blamed():
 def test_the_rank_that_took_the_memory_is_blamed():
     stopped = [Trouble("stopped", "reading batch 1", "", lacked="memory", grown_bytes=size) for size in (10, 900, 700)]
     assert judge("run", *stopped) == [("fail", [1, 2])]
+    assert judge("run", stopped[0], Trouble("died", "reading batch 1", "", lacked="memory")) == [("fail", [1])]
 
 
 def test_findings_stay_few_however_many_ranks_fail():

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from loaders import planned
+from loaders import burn, planned
 
 PATIENCE_S = 20
 
@@ -24,12 +24,13 @@ def wait_until(condition):
 def fill(ranks, folder):
     loader = planned()
     queued = loader.num_workers * loader.prefetch_factor
-    made = mmap.mmap(-1, 4 * (3 * queued + 16))
+    steps = max(queued + 3, 16 * loader.num_workers)
+    made = mmap.mmap(-1, loader.batch_size * (steps + 2 * queued + 2))
     loader.dataset.each = lambda index: made.__setitem__(index, 1)
     loader.timeout = PATIENCE_S
-    for step, batch in zip(range(queued + 3), loader, strict=False):
+    for step, batch in zip(range(steps), loader, strict=False):
         batch[0].max()
-        wait_until(lambda: made.find(b"\0", 0) >= 4 * (step + 1 + queued))  # noqa: B023
+        wait_until(lambda: made.find(b"\0", 0) >= loader.batch_size * (step + 1 + queued))  # noqa: B023
         if step < 3:
             time.sleep(0.2)
         if step == 2:
@@ -37,15 +38,8 @@ def fill(ranks, folder):
             wait_until(lambda: len(list(Path(folder).glob("full-*"))) == int(ranks))
 
 
-def burn(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
-
-
-def spin(steps=100, step_s=0.02):
+def spin(steps=50, step_s=0.02):
     loader = planned()
-    loader.dataset.each = lambda _: burn(step_s * loader.num_workers / 4)
     batches = iter(loader)
     next(batches)
     start = time.monotonic()

@@ -95,7 +95,7 @@ class _Judge:
             details = _blame(short, load)
             details["workers_that_fit"], details["prefetch_that_fits"] = self._settings
             return make(rule.cause, self._shortage(pool, load, short), fix=fix, **details)
-        message = f"{rule.amount(load.needed)} of {rule.quantity(load.limit.free)}"
+        message = f"{rule.amount(load.surely_needed)} of {rule.quantity(load.limit.free)}"
         if resource == "cores":
             message = f"{counted(self._workers, 'worker')} per rank: {message}"
         return self._passed(rule.check, f"{message} ({load.limit.source})", load, headline=resource == "cores")
@@ -122,7 +122,9 @@ class _Judge:
         rule = _RULES[load.limit.resource]
         whom = "each process" if load.limit.key is None else counted(pool.ranks, "rank")
         has = f"{rule.quantity(load.limit.free)} for {whom} ({load.limit.source})"
-        return rule.check.skipped(f"needs --num-workers or --dataloader; there is room for {has}", **_evidence(load))
+        return rule.check.skipped(
+            f"needs --num-workers, or a --dataloader that runs; there is room for {has}", **_evidence(load)
+        )
 
     def _unsized(self, weighed: Weighed) -> Finding:
         """Both checks state the same size: a batch must fit /dev/shm and the memory at once."""
@@ -139,18 +141,21 @@ class _Judge:
         terms = " + ".join(term.text for term in max(sums, key=lambda terms: sum(term.amount for term in terms)))
         alone = load.limit.key is None or pool.ranks == 1
         who = "A process" if load.limit.key is None else counted(pool.ranks, "rank")
-        verb = ("needs" if alone else "need") if load.needed == load.surely_needed else "may need"
+        needs = f"{'needs' if alone else 'need'} {rule.quantity(load.surely_needed)}"
+        if load.needed > load.surely_needed:
+            needs += f" (perhaps {rule.amount(load.needed)})"
         hosts = {seat.host for each in short for seat, _ in each.members}
         where = f" on {pool.members[0][0].host}, the tightest host" if len(hosts) > 1 else ""
         has = f"{'and' if load.needed <= load.limit.free else 'but'} the job has only {rule.amount(load.limit.free)}"
         return (
-            f"{who} {verb} {rule.quantity(load.needed)}, {has}{where} ({load.limit.source}).\n"
+            f"{who} {needs}, {has}{where} ({load.limit.source}).\n"
             f"{'That is' if alone else 'Per rank'}: {terms}.{self._note}"
         )
 
 
 def _evidence(load: Load) -> dict[str, Any]:
-    return {"needed": round(load.needed, 2), "available": round(load.limit.free, 2), "limit": load.limit.source}
+    amounts = {"needed": load.surely_needed, "needed_at_most": load.needed, "available": load.limit.free}
+    return {name: round(amount, 2) for name, amount in amounts.items()} | {"limit": load.limit.source}
 
 
 def _blame(short: list[Pool], load: Load) -> dict[str, Any]:
@@ -175,7 +180,7 @@ def _figure(load: Load, seat: Seat, claim: Claim) -> Budget:
         hosts=[seat.host],
         resource=rule.name,
         unit="bytes" if rule.in_bytes else "count",
-        needed=_rounded(load.needed) if known else None,
+        needed=_rounded(load.surely_needed) if known else None,
         available=_rounded(load.limit.free),
         source=load.limit.source,
     )

@@ -59,19 +59,24 @@ class Load:
         return self.surely_needed > self.limit.free
 
     @property
+    def _moment(self) -> float:
+        """For a moment a rank can hold both its last batch and its next, while a worker already makes another."""
+        if self.limit.resource != "shm":
+            return 0
+        return self._total(lambda plan, _: plan.batch.tensor_bytes if plan.batch and plan.workers else 0)
+
+    @property
     def fits(self) -> bool:
-        return self.needed <= self.limit.free * (1 if self.limit.resource == "cores" else COMFORT)
+        if self.limit.resource == "cores":
+            return self.needed <= self.limit.free
+        return self.needed <= min(self.limit.free * COMFORT, self.limit.free - self._moment)
 
     @property
     def allows(self) -> bool:
-        """Whether to recommend these settings. Threads that may never run are no reason to give up workers."""
+        """Whether to recommend these settings. What fewer workers would not cure is no reason to give them up."""
         if self.limit.resource == "cores":
             return self.surely_needed <= self.limit.free
-        if self.limit.resource != "shm":
-            return self.fits
-        # For a moment a rank can hold both its last batch and its next, while a worker already makes another.
-        moment = self._total(lambda plan, _: plan.batch.tensor_bytes if plan.batch and plan.workers else 0)
-        return not moment or (self.fits and self.needed + moment <= self.limit.free)
+        return self.fits or (self.limit.resource == "shm" and not self._moment)
 
 
 def _largest(most: int, works: Callable[[int], bool]) -> int:

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from preflight.model.resources import WORKER_BYTES, Batch, Plan, Resource, Room
+from preflight.model.resources import Batch, Plan, Resource, Room
 from preflight.model.text import counted, size_text
 
 NCCL_SHM_BYTES = 4 * 9_633_792
 """A ring and a tree connection on each of two channels, where NCCL uses /dev/shm between local GPUs."""
+WORKER_BYTES = 20 * 2**20
+"""The pages that a forked worker has copied once it has run for a while, if its dataset keeps nothing."""
+KEPT_SAMPLES = 128
+LARGEST_KEPT = 32 * 2**20
+"""Over hundreds of batches, glibc's heap fragments and keeps this many freed samples. Larger ones go straight back."""
 BASE_FILES = 16
 FILES_PER_WORKER = 4
 """Both ends of its index queue, and two that tell of its exit. Later workers inherit those of the earlier."""
@@ -75,13 +80,17 @@ def _shm(plan: Plan, room: Room) -> list[Term]:
 def _memory(plan: Plan, room: Room) -> list[Term]:
     workers, batch = plan.workers or 0, plan.batch or _NO_BATCH
     main = room.own_bytes + plan.dataset_bytes
-    worker = plan.worker_bytes or WORKER_BYTES + batch.size  # It holds a batch's samples while it collates them.
+    # A worker holds a batch's samples while it collates them, and its heap soon keeps as much again.
+    worker = max(plan.worker_bytes or WORKER_BYTES + 2 * batch.size, WORKER_BYTES)
+    sample = batch.tensor_bytes / plan.samples
+    growth = max(WORKER_BYTES + batch.size + KEPT_SAMPLES * sample - worker, 0) if sample < LARGEST_KEPT else 0
     # With no workers, the rank holds the last batch, the next one's samples, and the next one.
     private = in_flight(plan) * batch.other_bytes if workers else 3 * batch.size
     pinned = in_flight(plan) * batch.tensor_bytes * plan.pinned
     return [
         Term(main, f"{size_text(main)} main process"),
         Term(workers * worker, f"{counted(workers, 'worker')} x {size_text(worker)}"),
+        Term(workers * growth, f"up to {workers} x {size_text(growth)} as their heaps grow", sure=False),
         *_shared_batches(plan),
         Term(private, f"{size_text(private)} of batches outside /dev/shm"),
         Term(pinned, f"{size_text(pinned)} of pinned copies"),

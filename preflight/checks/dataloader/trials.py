@@ -1,5 +1,6 @@
 """Judges how the user's own loader ran on each rank."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -94,9 +95,10 @@ def _failures(troubled: list[Troubled], name: str) -> list[Finding]:
 
 def _culprits(troubled: list[Troubled]) -> list[Troubled]:
     """Not those that waited for another rank, nor those that were stopped because a neighbour took the memory."""
-    greediest: dict[str, int] = defaultdict(int)
+    greediest: dict[str, float] = defaultdict(float)
     for seat, _, trouble in troubled:
-        greediest[seat.machine] = max(greediest[seat.machine], trouble.grown_bytes)
+        killed = trouble.how == "died" and trouble.lacked == "memory"
+        greediest[seat.machine] = max(greediest[seat.machine], math.inf if killed else trouble.grown_bytes)
     return [
         (seat, trial, trouble)
         for seat, trial, trouble in troubled
@@ -158,7 +160,13 @@ def pace(ran: list[Ran]) -> Finding:
 
 def length(ran: list[Ran]) -> Finding:
     """A rank that runs out of batches leaves the others waiting in their last all-reduce."""
-    ran = [(seat, trial, seen) for seat, trial, seen in ran if not trial.alone]
+    # An iterable dataset's len() can be wrong, so a count is compared with it only where there is nothing else.
+    all_ended = all(seen.ended for _, _, seen in ran)
+    ran = [
+        (seat, trial, replace(seen, length=seen.batches) if all_ended or (seen.ended and not seen.length) else seen)
+        for seat, trial, seen in ran
+        if not trial.alone
+    ]
     lengths = Counter(seen.length for _, _, seen in ran if seen.length is not None)
     if len(ran) < 2 or not lengths:
         return LENGTH.skipped("the loader has no len()" if len(ran) > 1 else "needs two ranks in one group")

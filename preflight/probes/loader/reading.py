@@ -21,7 +21,7 @@ from preflight.probes.loader.batches import Weight, typical, weigh
 from preflight.probes.loader.witness import Witness
 from preflight.probes.resources import memory_limits, shm_limits
 
-_USUAL_S, _LONGEST_S = 2, 10
+_SCOUT_S, _USUAL_S, _LONGEST_S = 0.5, 2, 10
 _MOST_BATCHES = 1000
 _WEIGHED_BATCHES = 64
 _WEIGHED_WORKERS = 4
@@ -87,9 +87,9 @@ def measure(request: Request, witness: Witness, tell: Tell, keep: list[object]) 
     plan = Plan() if inner is None else _adopt(inner, witness, length if inner is loader else None)
     scout, workers = _Pass(), plan.workers
     if plan.workers:
-        # Two batches from one worker show how many workers can safely run.
+        # One worker shows how many workers can safely run.
         _resize(inner, 1, 1)
-        scout = _read(loader, lambda done: len(done.times) >= 2, tell, [])
+        scout = _read(loader, _scouted, tell, [])
         prefetch = min(plan.prefetch, 2)
         affordable = _affordable(scout, prefetch, request.node_ranks)
         workers = max(min(plan.workers, affordable), 1)
@@ -107,9 +107,9 @@ def measure(request: Request, witness: Witness, tell: Tell, keep: list[object]) 
         viewed_bytes=sum(scout.viewed),
         busy=run.busy,
     )
-    length = len(run.times) if run.ended and workers == planned else length
+    ended = run.ended and workers == planned
     first_batch_s = max(scout.times[:1] + run.times[:1])
-    return Measurement(plan, workers, len(run.times), first_batch_s, run.rate(workers), length)
+    return Measurement(plan, workers, len(run.times), first_batch_s, run.rate(workers), length, ended)
 
 
 def _adopt(loader: Any, witness: Witness, length: int | None) -> Plan:
@@ -119,6 +119,7 @@ def _adopt(loader: Any, witness: Witness, length: int | None) -> Plan:
     # An iterable dataset may give more batches than its len() says: every worker runs through it.
     epoch = None if isinstance(loader.dataset, IterableDataset) else length
     plan = Plan(loader.num_workers, loader.prefetch_factor or 2, pinned=loader.pin_memory, epoch_batches=epoch)
+    plan = replace(plan, samples=loader.batch_size or plan.samples)
     # Pinning would start CUDA, and workers that end with the data could not be weighed.
     vars(loader).update(pin_memory=False, persistent_workers=bool(plan.workers))
     loader.worker_init_fn = Witness(witness.path, loader.worker_init_fn)
@@ -173,6 +174,10 @@ def _length(loader: Any) -> int | None:
         return len(loader)
     except (TypeError, NotImplementedError):
         return None
+
+
+def _scouted(done: _Pass) -> bool:
+    return len(done.times) >= _WEIGHED_BATCHES or (len(done.times) >= 2 and done.times[-1] - done.times[0] >= _SCOUT_S)
 
 
 def _enough(done: _Pass) -> bool:
