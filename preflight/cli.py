@@ -144,6 +144,8 @@ def main() -> NoReturn:
     except Exception:
         print(f"{traceback.format_exc()}preflight: this is a bug in preflight itself.", file=sys.stderr)
         code = Exit.BROKEN
+    if sys.argv[1:2] == ["node"] and code != Exit.FAILED:
+        code = Exit.PASSED  # Slurm drains a node whose prolog fails, and a mistyped flag is not the node's fault.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

@@ -25,8 +25,7 @@ BASELINE = Check("collectives.baseline", "Is the all-reduce as fast as it was in
 _SLOWER, _FAR_SLOWER = 0.8, 0.5
 _BRAKES = (
     *("NCCL_ALGO", "NCCL_PROTO", "NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_CTAS", "NCCL_NTHREADS"),
-    *("NCCL_BUFFSIZE", "NCCL_BLOCKING_WAIT", "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK"),
-    *("CUDA_LAUNCH_BLOCKING", "TORCH_DISTRIBUTED_DEBUG"),
+    *("NCCL_BUFFSIZE", "TORCH_NCCL_NAN_CHECK", "CUDA_LAUNCH_BLOCKING"),
 )
 
 
@@ -145,7 +144,7 @@ class Review:
 
 def brakes(environ: Mapping[str, str]) -> tuple[str, ...]:
     """The settings in force that can hold a healthy machine below its model."""
-    return tuple(name for name in _BRAKES if environ.get(name, "0").upper() not in ("", "0", "OFF", "INFO"))
+    return tuple(name for name in _BRAKES if environ.get(name, "0") not in ("", "0"))
 
 
 def best(first: Sequence[SweepRow], second: Sequence[SweepRow]) -> tuple[SweepRow, ...]:

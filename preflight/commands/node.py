@@ -87,18 +87,19 @@ def _examine(config: Config, launch: Launch, active: bool, started: float, timeo
 
 def _passive(config: Config, launch: Launch) -> Result:
     """A query that cannot even be killed runs into a deadline, which alone would only warn."""
-    last, since = "start", time.time()
+    last: Step | None = None
+    since = time.time()
 
     def note(step: Step) -> None:
         nonlocal last, since
-        if step.name != last:
-            last, since = step.name, time.time()
+        if step != last:
+            last, since = step, time.time()
 
     result = supervise(config, launch, node_program(False), progress=note)
     silent_s = result.summary.started_at + result.summary.duration_s - since
     cut_short = any(found.cause in (Cause.TIME_LIMIT, Cause.RANK_STALLED) for found in result.summary.findings)
-    if cut_short and last != "start" and silent_s > config.op_seconds(1):
-        return judged(result, silent_driver(Ending("timed-out", last, idle_s=silent_s)))
+    if cut_short and last and last.in_worker and silent_s > config.op_seconds(1):
+        return judged(result, silent_driver(Ending("timed-out", last.name, idle_s=silent_s)))
     return judged(result)
 
 

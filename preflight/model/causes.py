@@ -218,7 +218,11 @@ class Cause(str, Enum):
         "The locked-memory limit is too low for RDMA.",
         "Set `ulimit -l unlimited` for the job (docker: --ulimit memlock=-1).",
     )
-    FD_LIMIT = ("fd-limit", "The limit on open files or processes is too low.", "Raise `ulimit -n` for the job.")
+    FD_LIMIT = (
+        "fd-limit",
+        "The limit on open files, processes or stack size does not suit the job.",
+        "Raise `ulimit -n` for the job.",
+    )
     DATALOADER_BROKEN = (
         "dataloader-broken",
         "The dataloader cannot be built, raises or hangs.",

@@ -51,6 +51,7 @@ def join(ticket: Ticket, rank: int, size: int, backend: Backend) -> Any:
     """
     import torch.distributed as dist
 
+    dist.set_debug_level(dist.DebugLevel.OFF)  # DETAIL puts a gloo barrier before every collective.
     store = dist.PrefixStore(ticket.prefix, open_store(ticket.address))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
     return store

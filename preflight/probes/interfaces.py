@@ -62,8 +62,3 @@ def own_address() -> str | None:
     with contextlib.suppress(OSError):
         return next((address for address in resolve(socket.gethostname()) if is_local(address)), None)
     return None
-
-
-def has_rdma() -> bool:
-    """Whether this process could open an RDMA device, over which NCCL would send its data."""
-    return any(Path("/dev/infiniband").glob("uverbs*"))

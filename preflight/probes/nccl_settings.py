@@ -6,13 +6,12 @@ import pwd
 from collections.abc import Mapping
 from pathlib import Path
 
-NEWEST = (999,)
+from preflight.model.software import version_of
 
 
-def version_tuple(version: str | None) -> tuple[int, ...]:
-    """ "2.27.5" -> (2, 27, 5). With no NCCL installed, the newest rules apply."""
-    parts = (version or "").partition("+")[0].split(".")
-    return tuple(int(part) for part in parts if part.isdecimal()) or NEWEST
+def rules_version(installed: str | None) -> tuple[int, ...]:
+    """With no NCCL installed, the newest rules apply."""
+    return version_of(installed) or (999,)
 
 
 def nccl_settings(environ: Mapping[str, str], version: tuple[int, ...]) -> dict[str, str]:

@@ -4,14 +4,17 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from preflight.model.launch import Launch, TcpAddress
 from preflight.model.meeting import Attempt
 from preflight.model.text import endpoint_text
 from preflight.probes import endpoint
 from preflight.probes.group import open_store
+from preflight.runtime import wire
 from preflight.runtime.meeting import SIGN_KEY, Meeting, Sign, read_sign, run_prefix
 from preflight.runtime.processes import in_background
+from preflight.runtime.pulse import LEADER_KEY
 from preflight.runtime.store import Store, peek
 
 _KNOCK_S = 1.5
@@ -21,7 +24,9 @@ _NAME_TTL_S = 2.0
 class Dialler:
     """Each port has a thread, because any step may block for ever. Nothing is written to a store that is not ours."""
 
-    def __init__(self, launch: Launch, address: TcpAddress, ports: tuple[int, ...], op_timeout: float) -> None:
+    def __init__(
+        self, launch: Launch, address: TcpAddress, ports: tuple[int, ...], op_timeout: float, own_sign: Sign
+    ) -> None:
         self.done = threading.Event()
         self.meeting: Meeting | None = None
         self.sign: Sign | None = None
@@ -29,6 +34,7 @@ class Dialler:
         self.resolve_s = 0.0
         self._since = dict.fromkeys(ports, time.monotonic())
         self._launch, self._address, self._op_timeout = launch, address, op_timeout
+        self._own_sign = own_sign
         self._resolving = threading.Lock()
         self._resolved: tuple[float, list[str]] = (0.0, [])
         for port in ports:
@@ -90,15 +96,26 @@ class Dialler:
 
     def _enter(self, attempt: Attempt) -> Meeting | None:
         address = replace(self._address, host=attempt.address, port=attempt.port)
-        client, prefix, pause = open_store(address), run_prefix(self._launch), 0.002
-        if address.agent:
-            # The agent's store outlives a run, and one that crashed leaves its keys. A clean end removes the count too.
-            prefix += f"/{client.add(f'{prefix}/1/runs/{self._launch.rank}', 1)}"
-        else:
-            while not (sign := read_sign(peek(client, f"{prefix}/{SIGN_KEY}"))):
-                self._record(replace(attempt, result="foreign"))
-                if self.done.wait(pause := min(pause * 2, 0.5)):
-                    return None
-            self.sign = sign
-        store = Store(client, open_store(address), prefix, self._op_timeout)
-        return Meeting(store, address, endpoint_text(self._address.host, attempt.port), leads=False)
+        client, prefix = open_store(address), run_prefix(self._launch)
+        pointer, leads = f"{prefix}/{SIGN_KEY}", address.agent and self._launch.rank == 0
+        if leads:
+            client.set(pointer, wire.encode(self._own_sign))
+        first_seen, pause = self._look(client, pointer), 0.002
+        # An agent's store outlives runs, and a killed run leaves its sign: only a change shows a live leader.
+        while not (seen := self._look(client, pointer))[0] or (address.agent and not leads and seen == first_seen):
+            self._record(replace(attempt, result="foreign"))
+            if self.done.wait(pause := min(pause * 2, 0.5 if self._launch.world > 64 else 0.05)):
+                return None
+        assert seen[0]
+        self.sign = seen[0]
+        store = Store(client, open_store(address), self._prefix(self.sign), self._op_timeout)
+        name = endpoint_text(self._address.host, attempt.port)
+        return Meeting(store, address, name, leads, close=partial(in_background, partial(client.delete_key, pointer)))
+
+    def _prefix(self, sign: Sign) -> str:
+        return run_prefix(self._launch) + (f"/{sign.instance}" if self._address.agent else "")
+
+    def _look(self, client: Any, pointer: str) -> tuple[Sign | None, bytes | None]:
+        """The sign on the store, and on an agent's its leader's latest beat."""
+        sign = read_sign(peek(client, pointer))
+        return sign, peek(client, f"{self._prefix(sign)}/{LEADER_KEY}") if sign and self._address.agent else None

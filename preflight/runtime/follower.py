@@ -14,6 +14,7 @@ from preflight.probes.endpoint import knock
 from preflight.runtime import wire
 from preflight.runtime.ledger import Ledger
 from preflight.runtime.meeting import SIGN_KEY, Meeting
+from preflight.runtime.processes import wait_readable
 from preflight.runtime.pulse import LEADER_KEY, Pulse, Vitals, beat_interval
 from preflight.runtime.store import StoreLost, arrived
 from preflight.runtime.team import LAST_WORDS_S, PARTING_S, TICK_S, Answer, Post, Rule, Team, TeamLost
@@ -146,9 +147,9 @@ class Follower(Team):
         with contextlib.suppress(StoreLost):
             self._store.put(f"bye/{self._number}", b"1")
             if self._meeting.hosted:
-                arrived(self._store.watch(["never"]), 2 * PARTING_S)
+                wait_readable([self._meeting.lifeline], 2 * PARTING_S)
                 return
             deadline, pause = time.monotonic() + 2 * PARTING_S, 0.002
-            present = self._meeting.leader_present or (lambda: self._store.peek(SIGN_KEY))
+            present = self._meeting.leader_present or (lambda: bool(self._store.peek(SIGN_KEY)))
             while present() and time.monotonic() < deadline:  # Nothing can wait for a deletion.
                 time.sleep(pause := min(pause * 1.5, 0.25))

@@ -221,7 +221,7 @@ class Leader(Team):
     def part(self) -> None:
         with contextlib.suppress(StoreLost):
             arrived(self._store.watch([f"bye/{number}" for number in self._members]), PARTING_S)
+            self._meeting.close()
             if self._meeting.borrowed:
-                self._store.delete([key for key in self._store.keys() if key != SIGN_KEY])  # noqa: SIM118
+                self._store.delete([key for key in self._store.list_keys() if key != SIGN_KEY])
                 self._store.delete([SIGN_KEY])  # Last: the others leave when it goes.
-        self._meeting.close()

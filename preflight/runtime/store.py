@@ -92,7 +92,7 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         return self._call(lambda client: int(client.add(self._key(key), amount)))
 
-    def keys(self) -> list[str]:
+    def list_keys(self) -> list[str]:
         """Every key under the prefix. Empty on a torch that cannot list them."""
         every: list[str] = self._call(lambda client: client.list_keys() if hasattr(client, "list_keys") else [])
         return [key.removeprefix(self._key("")) for key in every if key.startswith(self._key(""))]

@@ -132,7 +132,7 @@ class Task:
         try:
             give_up = float("inf")
             while crew.step and time.monotonic() < give_up:
-                self.uplink.enter(crew.step)
+                self.uplink.enter(crew.step, in_worker=True)
                 crew.watch(TICK_S)
                 if one_group and crew.troubled:
                     self.team.raise_alarm()
@@ -189,7 +189,8 @@ class Task:
 
         topic = f"{self.uplink.step.stage}/{kind.__name__}"
         post = Post(topic, wire.encode(fact).decode(), self._unshared, self._unshared_figures)
-        self._unshared, self._unshared_figures = [], Figures()
+        if self.team.ticket:  # Alone, they are kept for the team that the roll call will bring.
+            self._unshared, self._unshared_figures = [], Figures()
         try:
             answer, reply = self.team.exchange(self.seat, post, rule)
         except TeamLost as lost:

@@ -19,6 +19,7 @@ class Step:
     stage: str
     name: str
     allow_s: float
+    in_worker: bool = False
 
 
 PING, FINISHED, WRITTEN = "ping", "finished", "written"
@@ -51,9 +52,9 @@ class Uplink:
         finally:
             self.channel.send(FINISHED)
 
-    def enter(self, name: str, stage: str | None = None, allow_s: float | None = None) -> None:
+    def enter(self, name: str, stage: str | None = None, allow_s: float | None = None, in_worker: bool = False) -> None:
         """Say where the runner is. Every loop that waits calls this, as proof of life."""
-        step = Step(stage or self.step.stage, name, allow_s or self._op_timeout)
+        step = Step(stage or self.step.stage, name, allow_s or self._op_timeout, in_worker)
         if step != self.step or time.monotonic() - self._said_at > 0.2:
             self.step, self._said_at = step, time.monotonic()
             self.channel.send(step)

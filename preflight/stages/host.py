@@ -13,7 +13,7 @@ from preflight.model.launch import TcpAddress
 from preflight.model.software import Software
 from preflight.model.transport import Rdma
 from preflight.probes import cuda_driver, infiniband, limits, nvml, pci
-from preflight.probes.nccl_settings import nccl_settings, version_tuple
+from preflight.probes.nccl_settings import nccl_settings, rules_version
 from preflight.probes.software import software as read_software
 from preflight.runtime.task import Call, Task
 
@@ -72,7 +72,7 @@ def failed_here(task: Task) -> bool:
 
 
 def settings_of(task: Task) -> dict[str, str]:
-    return nccl_settings(os.environ, version_tuple(task.kit.versions.get("nccl")))
+    return nccl_settings(os.environ, rules_version(task.kit.versions.get("nccl")))
 
 
 def _software(task: Task) -> Software | None:

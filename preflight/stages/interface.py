@@ -9,13 +9,15 @@ from functools import partial
 
 from preflight.checks.interface import choice, findings
 from preflight.checks.interface.survey import Survey
+from preflight.checks.transport.infiniband import usable_ports
 from preflight.model.figures import Figures
 from preflight.model.job import Ruling, Seat
 from preflight.model.network import Offer, Probe, Reading, Selection
 from preflight.probes import identity, interfaces, paths
-from preflight.probes.nccl_settings import nccl_settings, version_tuple
+from preflight.probes.nccl_settings import rules_version
 from preflight.runtime.processes import in_background
 from preflight.runtime.task import Task
+from preflight.stages.host import rdma, settings_of
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,16 @@ class _Readings:
 
 
 def run(task: Task) -> None:
-    version = version_tuple(task.kit.versions.get("nccl"))
-    settings = nccl_settings(os.environ, version)
-    selection = _select(task, settings, version)
+    settings = settings_of(task)
+    selection = _select(task, settings)
     token = task.ledger.instance or ""
     with closing(paths.Responder(token, task.seat.task, task.op_timeout)) as responder:
-        rdma = task.kit.backend == "nccl" and settings.get("NCCL_IB_DISABLE") != "1" and interfaces.has_rdma()
-        offer = Offer(selection, identity.network(), responder.port, sockets_carry_data=not rdma)
+        over_rdma = task.kit.backend == "nccl" and usable_ports(rdma(task), settings)
+        offer = Offer(selection, identity.network(), responder.port, sockets_carry_data=not over_rdma)
         survey_paths(task, offer, partial(paths.measure, token=token))
 
 
-def _select(task: Task, settings: dict[str, str], version: tuple[int, ...]) -> Selection:
+def _select(task: Task, settings: dict[str, str]) -> Selection:
     def looked_up(look: Callable[[], str | None]) -> str | None:
         future = in_background(look)
         task.uplink.enter("look up this host's address")
@@ -48,7 +49,7 @@ def _select(task: Task, settings: dict[str, str], version: tuple[int, ...]) -> S
 
     addresses, host = interfaces.addresses(), choice.comm_id_host(settings)
     comm_id = looked_up(partial(interfaces.first_address, host)) if host else None
-    choices = {"nccl": choice.nccl_choice(addresses, settings, version, comm_id)}
+    choices = {"nccl": choice.nccl_choice(addresses, settings, rules_version(task.kit.versions.get("nccl")), comm_id)}
     if task.kit.backend == "gloo":
         spec = os.environ.get("GLOO_SOCKET_IFNAME", "")
         choices["gloo"] = choice.gloo_choice(

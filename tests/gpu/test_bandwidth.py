@@ -133,9 +133,7 @@ def test_a_second_measurement_only_improves():
 
 
 def test_brakes():
-    assert brakes({"NCCL_ALGO": "Tree", "CUDA_LAUNCH_BLOCKING": "0", "TORCH_DISTRIBUTED_DEBUG": "INFO"}) == (
-        "NCCL_ALGO",
-    )
+    assert brakes({"NCCL_ALGO": "Tree", "CUDA_LAUNCH_BLOCKING": "0"}) == ("NCCL_ALGO",)
 
 
 @pytest.mark.parametrize(

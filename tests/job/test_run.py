@@ -1,9 +1,11 @@
 """`preflight run -- CMD`."""
 
+import shlex
 import sys
 
 import pytest
 
+from tests.faults.matrix import sabotaged
 from tests.lab.handover import LATE, run_then_train, trained
 from tests.lab.job import PREFLIGHT, Process, clean_env, free_port, run
 
@@ -34,8 +36,16 @@ os.write(1, b"left: %r" % [key for key in getattr(store, "list_keys", list)() if
     assert result.out.count("left: []") == 2
 
 
+def test_a_run_that_was_killed_on_one_rank_does_not_mislead_the_next_under_the_same_agent(tmp_path):
+    check = shlex.join(map(str, [*PREFLIGHT, "--backend", "gloo", "--max-bytes", "1K", "--report-dir", tmp_path]))
+    killed = shlex.join(sabotaged("task:SIGKILL", "preflight.checks.rendezvous.roll.missing_tasks", "preflight"))
+    first = f"setsid --wait {killed}; touch killed; sleep 3"  # Rank 1 then finds only the dead run's sign.
+    script = f'if [ "$RANK" = 0 ]; then {first}; else until [ -e killed ]; do sleep 0.1; done; fi; {check}'
+    assert "PASSED" in run([*TORCHRUN, "--master-port", free_port(), "sh", "-c", script], cwd=tmp_path).out
+
+
 def test_the_command_gets_the_same_process_environment_and_signals(tmp_path):
-    look = "env -u LANG; grep -E '^Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd"
+    look = "env -u LANG; grep -E '^Sig(Ign|Blk)' /proc/self/status; ls /proc/$$/fd"
     alone = ["env", "-u", "LANG"]  # Under the C locale, Python changes its own environment.
     before = run([*alone, "sh", "-c", look], cwd=tmp_path).out
     task = Process(

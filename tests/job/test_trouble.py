@@ -96,6 +96,20 @@ def test_a_torch_that_cannot_be_imported_is_software_broken(tmp_path, code, says
     assert says in result.out
 
 
+def test_a_failure_from_before_the_roll_call_reaches_every_task(tmp_path):
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    flags = [GLOO, ["--expect-gpus", 999]]
+    started = [Process([*PREFLIGHT, *flags[r], "--report-dir", tmp_path], place | {"RANK": r}) for r in (0, 1)]
+    assert [task.finish().code for task in started] == [1, 1]
+    assert all("gpu-missing" in causes(report) for report in rank_reports(tmp_path))
+    assert summary(tmp_path)["ranks"][1]["verdict"] == "fail"
+
+
+def test_node_exits_0_for_a_mistyped_flag():
+    result = run([*PREFLIGHT, "node", "--bogus"])
+    assert (result.code, "--bogus" in result.err) == (0, True)
+
+
 def test_an_unwritable_folder_still_gives_the_verdict_and_the_report():
     result = run([*PREFLIGHT, *GLOO, "--report-dir", "/proc/nowhere"])
     assert result.code == 0

@@ -30,6 +30,8 @@ from tests.lab.job import free_port
 
 GPUS = 8
 PROCESSES = 8
+KEPT = []
+"""The store lives only as long as its leader's task."""
 CONFIG = Config(join_timeout=600, op_timeout=300)
 
 
@@ -45,7 +47,7 @@ class Unsupervised(Uplink):
 
 
 class Counted:
-    """A store client that counts its operations and bytes. Heartbeats depend on time, not on size, and are kept apart."""
+    """A store client that counts its operations and bytes. Heartbeats go by time, and are left out."""
 
     def __init__(self, client):
         self._client, self.counts = client, Counter()
@@ -72,6 +74,7 @@ def one_task(rank, world, port, bad, go):
     task = Task(CONFIG, launch, Ledger.opened(launch, f"node{rank:04}"), Unsupervised())
     task.has_torch, task.kit = True, Kit("nccl", ("H100",) * GPUS, {"torch": "2.4.0" if rank == bad else "2.13.0"})
     task.ledger.backend = "nccl"
+    KEPT.append(task)
     go.wait()
     marks = {"start": time.time()}
     run_stage(task, Stage("rendezvous", rendezvous.run))
@@ -101,7 +104,7 @@ def some_tasks(ranks, world, port, bad, ready, results):
         ready.wait()
         go.set()
         results.put([future.result() for future in futures])
-    time.sleep(3600)  # The leader's process is also the store.
+    time.sleep(3600)
 
 
 def main(world, bad=None):

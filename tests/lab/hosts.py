@@ -148,6 +148,7 @@ class Lab:
         """A local bridge that leads nowhere, with a port so that it has carrier."""
         self.sh(
             host,
-            f"ip link add {name} up type bridge; ip link add v{name} master {name} up type veth peer name w{name};"
-            f"ip link set w{name} up; ip addr add {address} dev {name}",
+            f"ip link add {name} up type bridge; ip link add v{name} master {name} type veth peer name w{name};"
+            f"ip link set v{name} addrgenmode none; ip link set v{name} up;"
+            f" ip link set w{name} addrgenmode none; ip link set w{name} up; ip addr add {address} dev {name}",
         )

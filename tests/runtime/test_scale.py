@@ -24,4 +24,4 @@ def test_a_leader_with_too_few_descriptors_says_so(tmp_path):
     env = {"RANK": 0, "WORLD_SIZE": 1000, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     flags = ["--backend", "gloo", "--op-timeout", 2, "--report-dir", tmp_path]
     assert run(["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh", *PREFLIGHT, *flags], env).code == 1
-    assert [finding["cause"] for finding in findings(summary(tmp_path), "fail")] == ["fd-limit"]
+    assert [finding["cause"] for finding in findings(summary(tmp_path), "fail", "rendezvous.port")] == ["fd-limit"]

@@ -8,7 +8,7 @@ from preflight.config.options import DEFAULT_MAX_BYTES
 from preflight.model.collectives import Plan
 from preflight.model.report import Backend
 from preflight.runtime.task import Task
-from preflight.stages import bandwidth
+from preflight.stages.collectives import bandwidth
 from preflight.stages.collectives.diagnosis import diagnose
 from preflight.stages.collectives.trial import attempt, each_node, whole_job
 

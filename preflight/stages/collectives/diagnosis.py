@@ -8,10 +8,10 @@ from preflight.checks import collectives
 from preflight.model.collectives import Plan, Result, Switch
 from preflight.model.findings import Finding
 from preflight.model.job import Ruling, Seat
-from preflight.probes.nccl_settings import nccl_settings, version_tuple
 from preflight.runtime.task import Task
 from preflight.stages.collectives.pairs import short_timeout, try_small_groups
 from preflight.stages.collectives.trial import Layout, Trial, attempt, whole_job
+from preflight.stages.host import settings_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Inquiry:
 def diagnose(task: Task, layout: Layout, failed: Trial) -> None:
     """Record why a trial failed."""
     results, backend = failed.everyone, task.kit.backend
-    settings = dict(os.environ) | nccl_settings(os.environ, version_tuple(task.kit.versions.get("nccl")))
+    settings = dict(os.environ) | settings_of(task)
     convicted = collectives.dead_or_frozen(results, task.op_timeout)
     known = convicted or collectives.own_errors(results)
 

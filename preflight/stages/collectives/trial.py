@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-import psutil
-
 from preflight.explain.signatures import recognise
 from preflight.model.collectives import Clue, Group, Member, Plan, Result, Work
 from preflight.model.figures import SweepRow
@@ -16,7 +14,9 @@ from preflight.model.job import Ruling, Seat
 from preflight.model.outcome import Outcome
 from preflight.model.secrets import redacted
 from preflight.model.text import clipped
+from preflight.probes.cgroups import Cgroups
 from preflight.probes.collectives import work_in_group
+from preflight.probes.resources import memory_limits
 from preflight.runtime.task import Call, Task
 
 Layout = Callable[[Sequence[Seat]], list[Group]]
@@ -30,6 +30,9 @@ _NCCL_ENV = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # With these each all-reduce would poll in sleeps of 10 ms, and be timed as slow.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "NCCL_BLOCKING_WAIT": "0",
 }
 
 
@@ -79,7 +82,7 @@ def attempt(
     members = task.ask(None, lambda posts: _assign([seat for seat, _ in posts], layout), list[Member])
     ticket, backend = task.ticket(), task.kit.backend
     devices = {place.rank: place.device for place in task.seat.places}
-    free_bytes = psutil.virtual_memory().available // task.seat.node_ranks
+    free_bytes = int(min((limit.free for limit in memory_limits(Cgroups())), default=2**40)) // task.seat.node_ranks
     trial = Trial()
 
     def judge(posts: list[tuple[Seat, _Results]]) -> Ruling[bool]:

@@ -1,15 +1,13 @@
 """Find the store, take the roll call, and compare the tasks."""
 
-import os
-
 from preflight import __version__
 from preflight.checks.rendezvous import peers
 from preflight.model.launch import FileAddress
 from preflight.model.meeting import Profile
 from preflight.model.secrets import recordable
-from preflight.probes.nccl_settings import nccl_settings, version_tuple
 from preflight.runtime.task import Task
 from preflight.stages import launch
+from preflight.stages.host import settings_of
 from preflight.stages.rendezvous import file, tcp
 from preflight.stages.rendezvous.roll import RollCall
 
@@ -31,7 +29,7 @@ def run(task: Task) -> None:
 
 
 def profile(task: Task, clock: float) -> Profile:
-    settings = nccl_settings(os.environ, version_tuple(task.kit.versions.get("nccl")))
+    settings = settings_of(task)
     options = {name: getattr(task.config, name) for name in peers.SHARED_OPTIONS}
     return Profile(
         backend=task.kit.backend,

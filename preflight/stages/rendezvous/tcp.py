@@ -34,7 +34,7 @@ def meet(call: RollCall) -> None:
         if not (server := _host(call, address, ports)):
             return
         ports = (server.port,)
-    dialler = Dialler(launch, address, ports, task.op_timeout)
+    dialler = Dialler(launch, address, ports, task.op_timeout, call.sign)
     failures = _await_store(call, dialler, address)
     meeting = dialler.meeting
     if server and not meeting and server.add(f"{run_prefix(launch)}/arrivals", 0):
@@ -44,7 +44,7 @@ def meet(call: RollCall) -> None:
     if not meeting:
         task.note(*failures)
         return
-    if launch.rank == 0 and (address.agent or (server and dialler.sign in (call.sign, None))):
+    if server and dialler.sign in (call.sign, None):
         meeting = replace(meeting, leads=True, close=lambda: server)
     backwards = in_background(lambda: endpoint.look_up_backwards(dialler.attempt.address or _LOOPBACK))
     call.attend(meeting)
@@ -70,7 +70,7 @@ def _host(call: RollCall, address: TcpAddress, ports: tuple[int, ...]) -> Any:
         else:
             server.set(f"{run_prefix(launch)}/{SIGN_KEY}", wire.encode(call.sign))
             return server
-    rival = Dialler(launch, replace(address, host=_LOOPBACK), ports, task.op_timeout)
+    rival = Dialler(launch, replace(address, host=_LOOPBACK), ports, task.op_timeout, call.sign)
     rival.done.wait(_RIVAL_S)
     rival.done.set()
     if rival.meeting and rival.sign and rival.sign.world == launch.world and not rival.meeting.store.peek("answer/0"):
@@ -101,6 +101,8 @@ def _await_store(call: RollCall, dialler: Dialler, address: TcpAddress) -> list[
             notice, visit = visit.result() or notice, None
         if notice.final or _hopeless(call, dialler, address):
             dialler.done.set()
+            if address.agent and attempt.result == "foreign":
+                return [store.leader_absent(launch, endpoint_text(address.host, attempt.port))]
             if notice.failures:
                 return list(notice.failures)
             return [store.unreachable(attempt, address.host, launch, task.host, call.waited_s)]
@@ -118,7 +120,7 @@ def _hopeless(call: RollCall, dialler: Dialler, address: TcpAddress) -> bool:
         return True
     if launch.kubernetes or dialler.unchanged_s < call.task.op_timeout:
         return False
-    stranger = attempt.result in ("silent", "foreign") and address.port is not None
+    stranger = attempt.result in ("silent", "foreign") and address.port is not None and not address.agent
     return stranger or attempt.result in ("resolving", "unresolved") or launch.rank == 0
 
 
