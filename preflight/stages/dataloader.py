@@ -12,8 +12,6 @@ from preflight.model.loader import JOINING, Trial, Trials, Trouble
 from preflight.model.outcome import Outcome
 from preflight.model.resources import Batch, Claim, Limit, Plan, Room
 from preflight.probes.group import Ticket
-from preflight.probes.loader.guard import run_loader
-from preflight.probes.loader.reading import Request
 from preflight.probes.resources import read_room
 from preflight.runtime.task import Call, Task
 
@@ -63,6 +61,10 @@ def _measure(task: Task) -> Plan | None:
 
 
 def _calls(task: Task, name: str, ticket: Ticket | None) -> list[Call[Trial]]:
+    # Here, because every run loads this stage and few have a --dataloader.
+    from preflight.probes.loader.guard import run_loader
+    from preflight.probes.loader.reading import Request
+
     seat, calls = task.seat, []
     for index, place in enumerate(seat.places):
         # What a launcher gives a training script, which may shard its data by them.

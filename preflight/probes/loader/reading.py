@@ -138,7 +138,7 @@ def _join(request: Request) -> None:
         group.join(request.ticket, request.rank, request.world_size, "gloo")
     else:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 
 def _build(name: str, tell: Tell) -> Iterable[Any]:
