@@ -5,8 +5,9 @@ import os
 import pytest
 
 from tests.dataloader.reality import MIB, Setting, predict, preflight, train
-from tests.lab.job import findings
+from tests.lab.job import PREFLIGHT, findings, run, summary
 from tests.lab.limits import Limits
+from tests.lab.slurm import SlurmLab
 
 
 @pytest.mark.parametrize(
@@ -45,3 +46,14 @@ def test_with_no_plan_four_ranks_on_one_core_only_warn():
         result, report = preflight(limits, ranks=4)
     assert result.code == 0
     assert "1 core for 4 ranks (CPU affinity" in findings(report, "warn", "dataloader.cores")[0]["message"]
+
+
+def test_a_real_slurm_allocation_binds(tmp_path):
+    with SlurmLab() as slurm:
+        flags = ["--only", "dataloader", "--backend", "gloo", "--num-workers", 1, "--report-dir", tmp_path]
+        result = run(slurm.command("srun", "-N1", "--cpus-per-task=1", *PREFLIGHT, *flags))
+    assert result.code == 1, result.text
+    finding = findings(summary(tmp_path), "fail", "dataloader.cores")[0]
+    assert finding["evidence"]["available"] == 1
+    assert finding["evidence"]["limit"] == "SLURM_CPUS_ON_NODE"
+    assert "srun --cpus-per-task=" in finding["fix"]
