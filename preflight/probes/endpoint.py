@@ -27,6 +27,8 @@ def resolve(host: str) -> list[str]:
 
 def look_up_backwards(address: str) -> None:
     """Make the reverse look-up that torch makes when it connects to a store. Only its duration matters."""
+    if ipaddress.ip_address(address).is_loopback:
+        return
     with contextlib.suppress(OSError):
         socket.getnameinfo((address if ":" in address else f"::ffff:{address}", 0), 0)
 

@@ -38,12 +38,10 @@ class Follower(Team):
         """Take part in the roll call, which is round 0. None if no leader has shown itself by the deadline."""
         try:
             self._pulse.post()
-            self._store.put(f"roll/{self._number}", wire.encode(arrival))
-            if self._number >= arrival.world - 1:
-                self._store.put("full", b"1")
             self._pulse.start(self._listen)
             self._uplink.on_stop = self._last_words
-            return self._await_answer("roll call", deadline)
+            last = {"full": b"1"} if self._number >= arrival.world - 1 else {}
+            return self._round_trip({f"roll/{self._number}": wire.encode(arrival)} | last, "roll call", deadline)
         except StoreLost as lost:
             raise self._lost(lost) from None
 
@@ -65,26 +63,28 @@ class Follower(Team):
         try:
             self._uplink.ping()
             self._check_leader()
-            self._store.put(f"post/{self._round}/{self._number}", wire.encode(post))
-            answered = self._await_answer("wait for the other tasks")
+            values = {f"post/{self._round}/{self._number}": wire.encode(post)}
+            answered = self._round_trip(values, "wait for the other tasks")
         except StoreLost as lost:
             raise self._lost(lost) from None
         assert answered
         return answered
 
-    def _await_answer(self, step: str, deadline: float = float("inf")) -> tuple[Answer, bytes] | None:
-        key, own = f"answer/{self._round}", f"{self._round}/{self._number}"
-        answered = self._store.watch([key])
+    def _round_trip(
+        self, values: dict[str, bytes], step: str, deadline: float = float("inf")
+    ) -> tuple[Answer, bytes] | None:
+        own = f"{self._round}/{self._number}"
+        answered = self._store.request(values, f"answer/{self._round}", f"reply/{own}")
         while not arrived(answered, max(TICK_S, self._pulse.interval / 2)):
             self._uplink.enter(step)
             self._check_leader()
             if not self._vitals and time.monotonic() > deadline:
                 return None
+        data, reply = answered.result()
         try:
-            answer = wire.decode(Answer, self._store.get_many([key])[0])
+            answer = wire.decode(Answer, data)
         except ValueError:
             raise TeamLost(*self._blame_leader("garbled")) from None
-        reply = self._store.peek(f"reply/{own}") if answer.replies else None
         if self._meeting.borrowed:
             self._store.delete([f"post/{own}", f"reply/{own}"])
         self._round += 1

@@ -48,6 +48,7 @@ class Leader(Team):
         self._members: dict[int, _Member] = {}
         self._losses: dict[int, Loss] = {}  # The pulse's thread only adds to it.
         self._tethers: set[str] = set()
+        self._tethers_read_at = 0.0
         self._arrivals = self._round = 0
         self._tasks = ledger.world_size
         self._seat: Seat | None = None
@@ -67,17 +68,21 @@ class Leader(Team):
                     found[number] = wire.decode(Arrival, data)
             elif self._store.add(f"skipped/{number}", 1) < 20:  # It has a number and is about to write, or has died.
                 break
-        if found:
-            self._tethers |= self._lifelines()
+        if found and time.monotonic() > self._tethers_read_at + self._pulse.interval / 2:
+            self._read_tethers()
         return found
+
+    def _read_tethers(self) -> None:
+        self._tethers |= self._lifelines()
+        self._tethers_read_at = time.monotonic()
 
     def admit(self, seat: Seat, others: dict[int, tuple[Arrival, Seat]], whole: bool, ruling: Ruling[bytes]) -> None:
         """End the roll call, which is round 0."""
         self._seat, self.whole = seat, whole
+        if others:
+            self._read_tethers()
         self._members = {n: _Member(*entry, entry[0].lifeline in self._tethers) for n, entry in others.items()}
-        self._answer(
-            Answer(list(ruling.findings), whole=whole, replies=True), dict(zip(others, ruling.replies, strict=True))
-        )
+        self._answer(Answer(list(ruling.findings), whole=whole), dict(zip(others, ruling.replies, strict=True)))
 
     @property
     def broken(self) -> bool:
@@ -112,7 +117,7 @@ class Leader(Team):
             ruling = Ruling[bytes]() if aborted else rule([facts[number] for number in order])
             replies = dict(zip(order, ruling.replies, strict=False))
             own_reply = replies.pop(0, b"")
-            answer = Answer(self._shared(ruling.findings), self._shared(news), aborted, self.whole, bool(replies))
+            answer = Answer(self._shared(ruling.findings), self._shared(news), aborted, self.whole)
             self._answer(answer, replies)
         except StoreLost as lost:
             self.rest()

@@ -2,7 +2,8 @@
 
 import queue
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from preflight.runtime.processes import in_background, settle
@@ -106,14 +107,25 @@ class Store:
 
         return self._waiting.submit(wait_for_all)
 
+    def request(self, values: Mapping[str, bytes], awaited: str, extra: str) -> "Future[tuple[bytes, bytes | None]]":
+        """Put some values, wait for one key, and read it and perhaps another. Shares the connection of `watch`."""
+
+        def round_trip(client: Any) -> tuple[bytes, bytes | None]:
+            for key, value in values.items():
+                client.set(self._key(key), value)
+            return client.get(self._key(awaited)), peek(client, self._key(extra))
+
+        return self._waiting.submit(round_trip)
+
 
 def arrived(future: "Future[Any]", seconds: float) -> bool:
     """Wait for a store call for at most this long."""
-    if not wait([future], seconds).done:
+    try:
+        future.result(seconds)
+    except futures.TimeoutError:
         return False
-    if isinstance(error := future.exception(), RuntimeError | OSError):  # torch's errors are RuntimeErrors.
+    except (RuntimeError, OSError) as error:  # All of torch's errors are RuntimeErrors.
         raise StoreLost(silent=False) from error
-    future.result()
     return True
 
 

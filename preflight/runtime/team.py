@@ -37,8 +37,6 @@ class Answer:
     """New failures of any task."""
     aborted: bool = False
     whole: bool = False
-    replies: bool = False
-    """Each task also has a reply of its own."""
 
 
 class TeamLost(Exception):

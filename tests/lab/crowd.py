@@ -4,8 +4,11 @@ Each is a thread that runs the real rendezvous stage, path schedule, verdict and
 Only the hosts are simulated: their names, and what their sockets would measure. The bad task has another torch.
 """
 
+import ctypes
+import gc
 import json
 import multiprocessing
+import signal
 import sys
 import threading
 import time
@@ -15,15 +18,22 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed  # noqa: F401  (once, before the forks)
 
 from preflight.config import Config
+from preflight.model.figures import Figures
+from preflight.model.findings import Finding
 from preflight.model.job import Kit
 from preflight.model.launch import Launch, TcpAddress
+from preflight.model.meeting import Admission, Arrival, Profile
 from preflight.model.network import Address, Offer, Reading, Selection
+from preflight.model.report import Blame
 from preflight.render import html, terminal
-from preflight.runtime import dial
+from preflight.runtime import dial, wire
 from preflight.runtime.ledger import Ledger
+from preflight.runtime.meeting import Sign
 from preflight.runtime.processes import raise_open_file_limit
+from preflight.runtime.pulse import Beat
 from preflight.runtime.runner import Stage, run_stage
 from preflight.runtime.task import Task
+from preflight.runtime.team import Answer, Post
 from preflight.runtime.uplink import Uplink
 from preflight.stages import interface, rendezvous
 from tests.lab.job import free_port
@@ -82,10 +92,11 @@ def one_task(rank, world, port, bad, go):
     run_stage(task, Stage("interface", paths))
     marks["paths"] = time.time()
     task.team.rest()
-    reports, summary = task.ledger.reports(launch, False, marks["start"])
+    verdict = Blame(task.ledger.findings, strict=False).verdict(task.seat.ranks[0], task.host)
     clients = (line._client for line in (task.team._store._quick, task.team._store._waiting))
-    seen = {"marks": marks, "verdict": reports[0].verdict, **sum((client.counts for client in clients), Counter())}
+    seen = {"marks": marks, "verdict": verdict, **sum((client.counts for client in clients), Counter())}
     if rank == 0:
+        _, summary = task.ledger.reports(launch, False, marks["start"])
         seen |= {
             "screen": terminal.screen(summary),
             "html_bytes": len(html.page(summary)),
@@ -96,6 +107,7 @@ def one_task(rank, world, port, bad, go):
 
 
 def some_tasks(ranks, world, port, bad, ready, results):
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # Die with the parent.
     raise_open_file_limit()
     real, go = dial.open_store, threading.Event()
     dial.open_store = lambda address: Counted(real(address))
@@ -108,6 +120,14 @@ def some_tasks(ranks, world, port, bad, ready, results):
 
 
 def main(world, bad=None):
+    # Two costs that come only from putting many tasks in one process: each thread that waits for the interpreter's
+    # lock wakes every 5 ms, and all would build the same validators at once.
+    sys.setswitchinterval(1)
+    for kind in (Admission, Answer, Arrival, Beat, Offer, Post, Profile, Sign, interface._Orders, interface._Readings):
+        wire._adapter(kind)
+    Finding.model_rebuild(force=True)
+    Figures.model_rebuild(force=True)
+    gc.disable()
     context, port = multiprocessing.get_context("fork"), free_port()
     shares = [[0], *(range(1 + start, world, PROCESSES) for start in range(PROCESSES))]
     ready, results = context.Barrier(len(shares)), context.Queue()

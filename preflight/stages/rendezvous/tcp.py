@@ -46,7 +46,8 @@ def meet(call: RollCall) -> None:
         return
     if server and dialler.sign in (call.sign, None):
         meeting = replace(meeting, leads=True, close=lambda: server)
-    backwards = in_background(lambda: endpoint.look_up_backwards(dialler.attempt.address or _LOOPBACK))
+    reached = meeting.address.host if isinstance(meeting.address, TcpAddress) else _LOOPBACK
+    backwards = in_background(lambda: endpoint.look_up_backwards(reached))
     call.attend(meeting)
     if call.answered_at and not failures:
         task.own(store.lookup_speed(address.host, dialler.resolve_s, not wait([backwards], store.SLOW_LOOKUP_S).done))
@@ -94,7 +95,8 @@ def _await_store(call: RollCall, dialler: Dialler, address: TcpAddress) -> list[
     task, launch = call.task, call.launch
     visit: Future[Notice | None] | None = None
     visited_at, notice = 0.0, Notice()
-    while not dialler.done.wait(TICK_S):
+    pace = max(1, launch.world / 100)  # Thousands of tasks must not crowd the master while it is busy letting them in.
+    while not dialler.done.wait(min(TICK_S * pace, 1)):
         task.uplink.enter("connect to the store")
         attempt = dialler.attempt
         if visit and visit.done():
@@ -106,7 +108,7 @@ def _await_store(call: RollCall, dialler: Dialler, address: TcpAddress) -> list[
             if notice.failures:
                 return list(notice.failures)
             return [store.unreachable(attempt, address.host, launch, task.host, call.waited_s)]
-        late = call.waited_s > DESK_AFTER_S / 2 and time.monotonic() - visited_at > 0.5
+        late = min(call.waited_s, time.monotonic() - visited_at) > DESK_AFTER_S / 2 * pace
         if late and not visit and attempt.address and launch.rank and not address.agent:
             note = Note(launch.run_id, launch.rank, task.host, attempt.result == "filtered" and dialler.unchanged_s > 1)
             visit, visited_at = in_background(lambda: desk.visit(attempt.address, note)), time.monotonic()  # noqa: B023
