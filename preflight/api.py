@@ -1,13 +1,13 @@
 """The calling side of `preflight.check`."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Mapping
 
 from preflight.model.errors import BadInput, Exit
 from preflight.model.report import RankReport
+from preflight.probes.scratch import scratch_file
 
 # The script's own sys.path, so that the torch under test is the one that it will import.
 _CHILD = (
@@ -18,7 +18,7 @@ _CHILD = (
 
 def check_in_subprocess(options: Mapping[str, object]) -> RankReport:
     arguments = [json.dumps(value, default=str) for value in (sys.path, options)]
-    with open(os.memfd_create("preflight-report"), "rb") as answer:
+    with scratch_file() as answer:
         command = [sys.executable, "-c", _CHILD, *arguments, str(answer.fileno())]
         code = subprocess.call(command, stdin=subprocess.DEVNULL, pass_fds=[answer.fileno()])
         answer.seek(0)

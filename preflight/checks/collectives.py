@@ -7,14 +7,14 @@ from typing import Any
 
 from preflight.checks.localise import Fault, Pair, localise
 from preflight.model.causes import Cause
-from preflight.model.collectives import Result, Switch
+from preflight.model.collectives import Group, Result, Switch
 from preflight.model.findings import Check, Finding
 from preflight.model.report import Backend
 from preflight.model.text import clipped, counted, host_ranges, ranks_text, size_text
 
-GROUP = Check("collectives.group", "Does the process group form, and finish its all-reduces?")
-VALUES = Check("collectives.values", "Is every element of every sum right?")
-AGAIN = Check("collectives.reform", "Can the group be destroyed and formed again in one process?")
+GROUP = Check("collectives.group", "Does the process group form, and finish its all-reduces?", vital=True)
+VALUES = Check("collectives.values", "Is every element of every sum right?", vital=True)
+AGAIN = Check("collectives.reform", "Can the group be destroyed and formed again in one process?", vital=True)
 
 SWITCHES: dict[Backend, tuple[Switch, ...]] = {
     "nccl": (
@@ -105,7 +105,17 @@ def dead_or_frozen(results: Sequence[Result], timeout: float) -> list[Finding]:
             "log": _log(result),
         }
         findings.append(_check_for(result).failed(cause, message, fix=clue.fix if clue else None, **details))
-    return findings
+    aborts = len(dead) > 1 and all(ending.exit_code == -signal.SIGABRT for _, ending in dead)
+    return _one_of(findings) if aborts else findings
+
+
+def _one_of(findings: Sequence[Finding]) -> list[Finding]:
+    """One GPU's fault also strikes the ranks that read its memory, so these findings cannot all be first-hand."""
+    hosts = {host for finding in findings for host in finding.hosts}
+    evidence = findings[0].evidence | {"candidates": [f"rank {f.ranks[0]} on {f.hosts[0]}" for f in findings[:8]]}
+    message = f"{findings[0].message} {len(findings)} ranks showed it, and one can cause it in the rest."
+    changes = {"ranks": [], "hosts": list(hosts) if len(hosts) == 1 else [], "message": message, "evidence": evidence}
+    return [findings[0].model_copy(update=changes)]
 
 
 def own_errors(results: Sequence[Result]) -> list[Finding]:
@@ -121,7 +131,8 @@ def own_errors(results: Sequence[Result]) -> list[Finding]:
         elif ending and ending.how == "raised" and not ending.waiting:
             message = f"The rank {clipped(str(ending), 400)}."
             findings.append(_check_for(result).failed(Cause.RANK_CRASHED, message, log=_log(result), **_who([result])))
-    return findings
+    hardware = [finding for finding in findings if finding.cause == Cause.GPU_HARDWARE]
+    return _one_of(hardware) if len(hardware) > 1 else findings
 
 
 def by_group(results: Sequence[Result]) -> list[list[Result]]:
@@ -193,24 +204,29 @@ def _cause_by_shape(fault: Fault, first: Result) -> Cause:
     return Cause.PEER_UNREACHABLE if fault.links or fault.sides else Cause.UNKNOWN
 
 
-def group_failed(results: Sequence[Result], rounds: Sequence[Sequence[Result]] | None) -> Finding:
-    """A failure that names nobody by itself. `rounds` are the small groups' results; None if each node was alone."""
+def failed_groups(results: Sequence[Result]) -> list[Group]:
+    return [tuple(result.member.rank for result in group) for group in by_group(results) if _first_hand(group)]
+
+
+def group_failed(results: Sequence[Result], rounds: Sequence[Sequence[Result]]) -> Finding:
+    """A failure that names nobody by itself. `rounds` are the results of the small groups, if any were tried."""
     failed = _first_hand(results)
     first = failed[0]
     cause, what = _symptom(first)
-    if rounds is None:
-        groups = {result.member.group for result in failed}
-        shown, blame = "It fails within one node.", _who([each for each in results if each.member.group in groups])
-    else:
-        fault = fault_among(rounds, lambda group: not all(result.ok for result in group))
-        shown, blame = pointed_at(fault, {result.member.rank: result.host for result in results})
-        cause = _cause_by_shape(fault, first) if cause == Cause.UNKNOWN else cause
-        if not blame and len(failed) < len(results):
-            blame = {"candidates": [f"rank {each.member.rank} on {each.host}, which saw it" for each in failed[:4]]}
-    fix = "Read the task-*.log files beside the reports." if cause == Cause.UNKNOWN else None
-    return _check_for(first).failed(
-        cause, f"{what} {shown}", fix=first.clue.fix if first.clue else fix, log=_log(first), **blame
-    )
+    hosts = {result.member.rank: result.host for result in results}
+    fault = fault_among(rounds, lambda group: not all(result.ok for result in group))
+    shown, blame = pointed_at(fault, hosts) if rounds else ("", {})
+    cause = _cause_by_shape(fault, first) if cause == Cause.UNKNOWN else cause
+    if "ranks" not in blame:
+        if len(failed) < len(results):
+            blame.setdefault(
+                "candidates", [f"rank {each.member.rank} on {each.host}, which saw it" for each in failed[:4]]
+            )
+        # A group that fails within one host convicts the host, if not the rank.
+        within = [{hosts[rank] for rank in group} for group in failed_groups(results)]
+        blame["hosts"] = [host for names in within if len(names) == 1 for host in names]
+    fix = first.clue.fix if first.clue else "Read the task-*.log files beside the reports." * (cause == Cause.UNKNOWN)
+    return _check_for(first).failed(cause, f"{what} {shown}".strip(), fix=fix, log=_log(first), **blame)
 
 
 def worked_around(finding: Finding, switch: Switch) -> Finding:

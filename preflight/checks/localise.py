@@ -1,8 +1,9 @@
 """From tests between pairs to whoever is at fault. Serves hosts over sockets and ranks in process groups alike."""
 
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import combinations
 
 Pair = tuple[int, int]
 
@@ -71,10 +72,19 @@ def shifts(count: int, everyone: bool) -> list[int]:
     return sorted({shift % count for distance in distances for shift in (distance, -distance)} - {0})
 
 
-def matchings(count: int, everyone: bool) -> list[list[Pair]]:
-    """Rounds of disjoint pairs: a round robin, or else four rounds that give every end at least two partners."""
+def ring_pairs(count: int, everyone: bool) -> list[Pair]:
+    """Every pair, or else each end's two neighbours and, for most, one that is three away."""
     if everyone:
-        return [[(i, j) for i in range(count) if i < (j := (total - i) % count)] for total in range(count)]
-    near = [[(i, i + 1) for i in range(start, count - 1, 2)] for start in (0, 1)]
-    far = [[(i, i + 2) for i in range(count - 2) if i % 4 // 2 == half] for half in (0, 1)]
-    return near + far
+        return list(combinations(range(count), 2))
+    return [(i, (i + step) % count) for step, stride in ((1, 1), (3, 2)) for i in range(0, count, stride)]
+
+
+def in_rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    """Nobody is in two pairs of one round."""
+    rounds: dict[int, list[Pair]] = {}
+    busy: set[tuple[int, int]] = set()
+    for pair in pairs:
+        number = next(n for n in range(len(rounds) + 1) if all((n, end) not in busy for end in pair))
+        rounds.setdefault(number, []).append(pair)
+        busy.update((number, end) for end in pair)
+    return list(rounds.values())

@@ -9,20 +9,17 @@ from preflight.model.job import Seat, blaming
 from preflight.model.liveness import Loss, Stop
 from preflight.model.text import host_ranges, signal_name
 
-ALIVE = {stage: Check(f"{stage}.process", "Did every process last through this stage?") for stage in STAGE_NAMES}
-INTERNAL = {stage: Check(f"{stage}.internal", "Did preflight itself work?") for stage in STAGE_NAMES}
-TORCH = Check("host.import", "Does torch import, with torch.distributed?")
+ALIVE = {
+    stage: Check(f"{stage}.process", "Did every process last through this stage?", vital=True) for stage in STAGE_NAMES
+}
+INTERNAL = {stage: Check(f"{stage}.internal", "Did preflight itself work?", vital=True) for stage in STAGE_NAMES}
+TORCH = Check("host.import", "Does torch import, with torch.distributed?", vital=True)
 
 _KILLED_FIX = "Look in that host's dmesg for the OOM killer, and in the scheduler's log for whoever killed it."
 
 
 def _alive(stage: str) -> Check:
     return next((check for name, check in ALIVE.items() if name == stage), ALIVE["rendezvous"])
-
-
-def is_own_check(check: str) -> bool:
-    """These say that a run is incomplete, so `--only` and `--skip` cannot turn them off."""
-    return check == TORCH.id or check.endswith((".process", ".internal"))
 
 
 def is_internal(finding: Finding) -> bool:

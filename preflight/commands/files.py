@@ -22,6 +22,9 @@ def write_reports(folder: Path, result: Result) -> None:
     if result.leads:
         _draft(folder, result.summary.model_dump_json(indent=1)).replace(folder / "summary.json")
         _draft(folder, html.page(result.summary)).replace(folder / "report.html")
+    elif not result.agreed and _is_earlier_run(folder / "summary.json", result.reports[0]):
+        for name in ("summary.json", "report.html"):  # No leader will replace them, and they would pass for this run's.
+            (folder / name).unlink(missing_ok=True)
 
 
 def _draft(folder: Path, text: str) -> Path:
@@ -49,7 +52,7 @@ def _write_rank(folder: Path, report: RankReport) -> None:
 
 
 def _is_earlier_run(path: Path, report: RankReport) -> bool:
-    """As opposed to a second claimant to the rank, which ran at the same time."""
+    """As opposed to this run's, or that of a second claimant to the rank, which ran at the same time."""
     try:
         other = json.loads(path.read_bytes())
         same_run = report.instance is not None and other["instance"] == report.instance

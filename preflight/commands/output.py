@@ -18,10 +18,9 @@ from preflight.render import terminal
 from preflight.render.lines import wants_colour
 from preflight.runtime.processes import in_background
 from preflight.runtime.supervisor import Result
+from preflight.runtime.team import WRITE_S, publishing_s
 from preflight.runtime.uplink import Step
 
-_WRITE_S = 3.0
-"""For the files, and again for the screen. A hung filesystem or a full pipe must not hold up the exit."""
 _TERMINATION_BYTES = 2048
 """The kubelet keeps 4,096 bytes for a container, and 12 KiB for all of a pod's together."""
 
@@ -48,14 +47,14 @@ class Output:
         self._status("")
         problem = self._write_files(result)
         showing = in_background(lambda: self._show(result, problem))
-        if wait([showing], _WRITE_S).done:
+        if wait([showing], WRITE_S).done:
             with contextlib.suppress(OSError):
                 showing.result()
 
     def _write_files(self, result: Result) -> str | None:
         """Returns what went wrong, if anything."""
         writing = in_background(lambda: write_reports(self._folder, result))
-        if not wait([writing], _WRITE_S + result.summary.world_size / 1000).done:
+        if not wait([writing], publishing_s(result.summary.world_size) - WRITE_S).done:
             return "its filesystem does not answer"
         try:
             writing.result()

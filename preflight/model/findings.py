@@ -52,6 +52,8 @@ class Check:
 
     id: str
     asks: str
+    vital: bool = False
+    """Its failure means that other checks could not run, so `--only` and `--skip` cannot hide it."""
 
     def __post_init__(self) -> None:
         CHECKS[self.id] = self
@@ -60,7 +62,7 @@ class Check:
         return Finding(check=self.id, status="pass", message=message, evidence=evidence)
 
     def skipped(self, reason: str, **evidence: Any) -> Finding:
-        return Finding(check=self.id, status="skip", message=reason, evidence=evidence)
+        return skip(self.id, reason, **evidence)
 
     def failed(
         self,
@@ -87,6 +89,13 @@ class Check:
     def warned(self, cause: Cause, message: str, **details: Any) -> Finding:
         """A warning. Takes the same arguments as `failed`."""
         return as_warning(self.failed(cause, message, **details))
+
+
+LEFT_OUT = "left out by --only or --skip"
+
+
+def skip(check: str, reason: str, **evidence: Any) -> Finding:
+    return Finding(check=check, status="skip", message=reason, evidence=evidence)
 
 
 def as_warning(finding: Finding) -> Finding:

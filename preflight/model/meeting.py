@@ -23,6 +23,31 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """The process that has a port."""
+
+    pid: int
+    name: str
+    user: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid}, user {self.user})"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What should be the same on every task."""
+
+    backend: str
+    gpus: tuple[str, ...]
+    versions: dict[str, str]
+    options: dict[str, str]
+    nccl_settings: dict[str, str]
+    clock: float
+    """Its wall clock. The leader takes away its own on reading it."""
+
+
+@dataclass(frozen=True)
 class Arrival:
     """What a task says at the roll call."""
 
@@ -41,6 +66,7 @@ class Arrival:
     """What is left of its join timeout."""
     lifeline: str = ""
     """Its end of an idle connection to the store, which closes when the task dies but not when it freezes."""
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)
@@ -84,16 +110,3 @@ class Roll:
     world_size: int
     whole: bool
     absent: list[tuple[int, str | None]]
-
-
-@dataclass(frozen=True)
-class Profile:
-    """What should be the same on every task."""
-
-    backend: str
-    gpus: tuple[str, ...]
-    versions: dict[str, str]
-    options: dict[str, str]
-    nccl_settings: dict[str, str]
-    clock: float
-    """The wall clock when the roll call's answer came, which is the same moment for all."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from preflight.model.meeting import Refusal
+from preflight.model.meeting import Holder, Refusal
 
 _ESTABLISHED = "01"
 
@@ -93,7 +93,7 @@ def knock(address: str, port: int, seconds: float) -> socket.socket | Refusal:
     return "refused"
 
 
-def port_holder(port: int) -> str | None:
+def port_holder(port: int) -> Holder | None:
     """The process that holds a local port, if this user may see it. Never its arguments, which may hold secrets."""
     with contextlib.suppress(psutil.Error):
         holders = [
@@ -101,7 +101,7 @@ def port_holder(port: int) -> str | None:
         ]
         for held in sorted(holders, key=lambda held: held.status != psutil.CONN_LISTEN):
             process = psutil.Process(held.pid)
-            return f"{process.name()} (pid {process.pid}, user {process.username()})"
+            return Holder(process.pid, process.name(), process.username())
     return None
 
 

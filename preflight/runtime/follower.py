@@ -17,7 +17,7 @@ from preflight.runtime.meeting import SIGN_KEY, Meeting
 from preflight.runtime.processes import wait_readable
 from preflight.runtime.pulse import LEADER_KEY, Pulse, Vitals, beat_interval
 from preflight.runtime.store import StoreLost, arrived
-from preflight.runtime.team import LAST_WORDS_S, PARTING_S, TICK_S, Answer, Post, Rule, Team, TeamLost
+from preflight.runtime.team import LAST_WORDS_S, TICK_S, Answer, Post, Rule, Team, TeamLost, parting_s
 from preflight.runtime.uplink import Uplink
 
 
@@ -128,28 +128,29 @@ class Follower(Team):
             return TeamLost(process.agent_lost(stage, self.leader.host, lost.silent))
         return TeamLost(*self._blame_leader("silent" if lost.silent else "gone"))
 
-    def _last_words(self, stop: Stop) -> None:
+    def _last_words(self, stop: Stop) -> float:
         with contextlib.suppress(StoreLost):
             self._pulse.beat.stop = stop
             self._pulse.post()
-            time.sleep(LAST_WORDS_S / 2)
+            time.sleep(LAST_WORDS_S / 4)
             self._listen()
         if self._vitals:
             self._ledger.findings += self._vitals.beat.failures
             self._uplink.channel.send(self._ledger)
+        return 0
 
     def rest(self) -> None:
         self._pulse.stop()
-        self._uplink.on_stop = lambda stop: None
+        self._uplink.on_stop = lambda stop: 0
 
     def part(self) -> None:
         """Leave only once the leader has, or the training that follows would connect to a dying store."""
         with contextlib.suppress(StoreLost):
             self._store.put(f"bye/{self._number}", b"1")
             if self._meeting.hosted:
-                wait_readable([self._meeting.lifeline], 2 * PARTING_S)
+                wait_readable([self._meeting.lifeline], parting_s(self._ledger.world_size))
                 return
-            deadline, pause = time.monotonic() + 2 * PARTING_S, 0.002
+            deadline, pause = time.monotonic() + parting_s(self._ledger.world_size), 0.002
             present = self._meeting.leader_present or (lambda: bool(self._store.peek(SIGN_KEY)))
             while present() and time.monotonic() < deadline:  # Nothing can wait for a deletion.
                 time.sleep(pause := min(pause * 1.5, 0.25))

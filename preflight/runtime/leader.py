@@ -19,7 +19,7 @@ from preflight.runtime.ledger import Ledger
 from preflight.runtime.meeting import SIGN_KEY, Meeting
 from preflight.runtime.pulse import LEADER_KEY, Pulse, Vitals, beat_interval
 from preflight.runtime.store import StoreLost, arrived
-from preflight.runtime.team import LAST_WORDS_S, PARTING_S, TICK_S, Answer, Post, Rule, Team, TeamLost
+from preflight.runtime.team import TICK_S, Answer, Post, Rule, Team, TeamLost, publishing_s
 from preflight.runtime.uplink import Uplink
 
 MAX_SHARED_FINDINGS = 20
@@ -50,6 +50,7 @@ class Leader(Team):
         self._tethers: set[str] = set()
         self._tethers_read_at = 0.0
         self._arrivals = self._round = 0
+        self._unread: set[int] = set()
         self._tasks = ledger.world_size
         self._seat: Seat | None = None
         self._pulse = Pulse(self._store, LEADER_KEY, uplink, beat_interval(ledger.world_size, op_timeout))
@@ -59,15 +60,15 @@ class Leader(Team):
 
     def new_arrivals(self) -> dict[int, Arrival]:
         """Those who have arrived since the last call."""
-        numbers = range(self._arrivals + 1, min(self._store.add("arrivals", 0), self._arrivals + 2**17) + 1)
+        count = min(self._store.add("arrivals", 0), 2 * self._tasks + 1024)
+        # A task takes its number first, and may write under it much later, or never.
+        numbers = sorted(self._unread.union(range(self._arrivals + 1, count + 1)))
+        data = dict(zip(numbers, self._store.peek_many([f"roll/{number}" for number in numbers]), strict=True))
+        self._arrivals, self._unread = count, {number for number in numbers if not data[number]}
         found = {}
-        for number, data in zip(numbers, self._store.peek_many([f"roll/{number}" for number in numbers]), strict=True):
-            if data is not None:
-                self._arrivals = number
-                with contextlib.suppress(ValueError):
-                    found[number] = wire.decode(Arrival, data)
-            elif self._store.add(f"skipped/{number}", 1) < 20:  # It has a number and is about to write, or has died.
-                break
+        for number in data.keys() - self._unread:
+            with contextlib.suppress(ValueError):
+                found[number] = wire.decode(Arrival, data[number] or b"")
         if found and time.monotonic() > self._tethers_read_at + self._pulse.interval / 2:
             self._read_tethers()
         return found
@@ -112,6 +113,8 @@ class Leader(Team):
                 [self._ledger.job_figures, *(other.figures for other in posts.values())]
             )
             news += [found for each in (post, *posts.values()) for found in each.findings if found.fails(self._strict)]
+            if aborted and not any(found.fails() for found in (*news, *self._ledger.findings)):
+                news.append(process.internal_error(self._uplink.step.stage, "the tasks fell out of step"))
             facts = {0: (seat, post.fact)} | {n: (self._members[n].seat, posts[n].fact) for n in posts if not aborted}
             order = sorted(facts, key=lambda number: facts[number][0].task)
             ruling = Ruling[bytes]() if aborted else rule([facts[number] for number in order])
@@ -125,7 +128,7 @@ class Leader(Team):
         return answer, own_reply
 
     def _shared(self, findings: Sequence[Finding]) -> list[Finding]:
-        once = sorted(merged(findings), key=lambda finding: not finding.fails(self._strict))
+        once = sorted(merged(findings), key=lambda finding: (not finding.fails(), not finding.cause))
         self._ledger.job_findings += once[MAX_SHARED_FINDINGS:]
         return once[:MAX_SHARED_FINDINGS]
 
@@ -185,7 +188,8 @@ class Leader(Team):
             m.vitals.beat.stop or m.vitals.silent_s > 2 * self._pulse.interval for m in members.values()
         )
         # Before the beats: a task writes its last words first, and closes its connections second.
-        lifelines = self._lifelines() if late else None
+        # Read twice, because the kernel's table can skip a line while other sockets come and go.
+        lifelines = self._lifelines() | self._lifelines() if late else None
         leaving = {number for number, member in members.items() if member.vitals.beat.stop}
         for member, data in zip(members.values(), self._store.get_many([f"beat/{n}" for n in members]), strict=True):
             member.vitals.update(data)
@@ -200,7 +204,8 @@ class Leader(Team):
                 if number in leaving:  # One beat later, so that a death which set off the launcher is seen too.
                     losses[number] = member.loss(beat.stop)
             elif lifelines is not None and member.tethered and member.arrival.lifeline not in lifelines:
-                losses[number] = member.loss("gone")
+                if urgent or member.vitals.silent_s > self._pulse.interval:
+                    losses[number] = member.loss("gone")
             elif expired and member.vitals.silent_s > self._op_timeout - 2 * self._pulse.interval:
                 losses[number] = member.loss("silent")
         self._losses.update(losses)
@@ -209,7 +214,7 @@ class Leader(Team):
         if self.broken or self.alarmed:
             self._pulse.post()
 
-    def _last_words(self, stop: Stop) -> None:
+    def _last_words(self, stop: Stop) -> float:
         with contextlib.suppress(StoreLost):
             self._survey(urgent=True)
             self._ledger.findings += process.lost([loss for loss in list(self._losses.values()) if loss.how == "gone"])
@@ -217,15 +222,16 @@ class Leader(Team):
             self._pulse.beat.stop = stop
             self._pulse.beat.failures = self._shared([found for found in self._ledger.findings if found.fails()])
             self._pulse.post()
-            time.sleep(LAST_WORDS_S if self._members else 0)
+            return 1.5 * self._pulse.interval * bool(self._arrivals)  # Until every follower has looked.
+        return 0
 
     def rest(self) -> None:
         self._pulse.stop()
-        self._uplink.on_stop = lambda stop: None
+        self._uplink.on_stop = lambda stop: 0
 
     def part(self) -> None:
         with contextlib.suppress(StoreLost):
-            arrived(self._store.watch([f"bye/{number}" for number in self._members]), PARTING_S)
+            arrived(self._store.watch([f"bye/{number}" for number in self._members]), publishing_s(1) + 1)
             self._meeting.close()
             if self._meeting.borrowed:
                 self._store.delete([key for key in self._store.list_keys() if key != SIGN_KEY])

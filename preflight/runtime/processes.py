@@ -116,9 +116,11 @@ class Descendants:
         return [child.pid for child in children]
 
 
-def raise_open_file_limit() -> int:
-    """For the store's host, which needs descriptors for every task. Workers keep the job's own limit."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+def raise_open_file_limit(pid: int = 0) -> float:
+    """For the store's server, which needs descriptors for every task. Returns its limit, as far as it can be read."""
+    try:
+        _, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (hard, hard))
+    except OSError:
+        return float("inf")
+    return hard

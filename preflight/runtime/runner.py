@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.checks import process
-from preflight.model.findings import Finding, StageName
+from preflight.model.findings import LEFT_OUT, Finding, StageName, skip
 from preflight.model.secrets import redacted
 from preflight.model.text import clipped
 from preflight.runtime.spawner import Spawner
@@ -75,14 +75,14 @@ def leave(task: Task) -> None:
 
 def _obstacle(task: Task, stage: Stage) -> str | None:
     if not task.config.wants(stage.name):
-        return "left out by --only or --skip"
+        return LEFT_OUT
     if failed := [name for name in stage.needs if task.failed(name)]:
         return f"needs {failed[0]}"
     return "needs every task" if "rendezvous" in stage.needs and not task.whole else None
 
 
 def _skipped(stage: Stage, reason: str) -> Finding:
-    return Finding(check=f"{stage.name}.stage", status="skip", message=reason)
+    return skip(f"{stage.name}.stage", reason)
 
 
 def _error_text(error: BaseException) -> str:

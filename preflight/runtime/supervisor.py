@@ -21,7 +21,7 @@ from preflight.runtime.ledger import Ledger
 from preflight.runtime.processes import Descendants, fork, pending_signals, signal_socket, wait_readable
 from preflight.runtime.runner import Program, walk
 from preflight.runtime.task import Task
-from preflight.runtime.team import LAST_WORDS_S, PARTING_S
+from preflight.runtime.team import LAST_WORDS_S, parting_s
 from preflight.runtime.uplink import FINISHED, IMPORTING, PING, WRITTEN, Step, Uplink
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -81,7 +81,7 @@ class _Run:
         self._step, self._heard_at = Step("launch", "start", config.startup_timeout), self._started
         self._startup_s = 0.0
         self._runner: Channel | None = None
-        self._finished = self._signalled = False
+        self._finished = self._signalled = self._stopped = False
 
     def watch(self, program: Program, log: Path | None, torch_problem: str | None = None) -> None:
         runner, theirs = Channel.pair()
@@ -151,11 +151,11 @@ class _Run:
         step, known = self._step, self._ledger
         self._signalled = stop.why == "signal"
         runner.send(stop)
-        deadline = time.monotonic() + (2 * LAST_WORDS_S if known.store else 0)
+        deadline = time.monotonic() + (LAST_WORDS_S if known.store else 0)
         while not self._finished and not runner.closed and time.monotonic() < deadline:
             wait_readable([runner], deadline - time.monotonic())
             self._listen(runner, answer=False)
-        self._runner = None
+        self._runner, self._stopped = runner if self._finished else None, True
         if stop.why == "stall":
             self._ledger = known
         self._ledger.agreed = False
@@ -176,10 +176,10 @@ class _Run:
         """Let the runner leave with the others. Returns whether a signal cut that short."""
         if runner := self._runner:
             runner.send(WRITTEN)
-            deadline = time.monotonic() + 2 * PARTING_S + 1
+            deadline = time.monotonic() + parting_s(self._ledger.world_size) + 1
             while not runner.closed and time.monotonic() < deadline:
                 wait_readable([runner, self._signals], deadline - time.monotonic())
-                self._listen(runner, answer=True)
+                self._listen(runner, answer=not self._stopped)
                 if pending_signals(self._signals):
                     return True
         return bool(pending_signals(self._signals))

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from preflight.checks import process
 from preflight.config import Config
 from preflight.model.figures import Figures, combined
-from preflight.model.findings import Finding
+from preflight.model.findings import CHECKS, LEFT_OUT, Finding, skip
 from preflight.model.job import Kit, Place, Ruling, Seat
 from preflight.model.launch import Launch
 from preflight.model.outcome import Outcome
@@ -32,6 +33,11 @@ _LAST_WORDS_S = 0.5
 
 class StageAborted(Exception):
     """A task was lost, or left the stage early. The findings say which."""
+
+
+@dataclass(frozen=True)
+class _StageEnd:
+    """A topic of its own, so that a task which leaves a stage early never passes for one still in it."""
 
 
 class Task:
@@ -89,12 +95,17 @@ class Task:
         self.uplink.channel.send(self.ledger)
 
     def _wanted(self, findings: Sequence[Finding]) -> list[Finding]:
-        return [
-            finding
-            if self.config.wants(finding.check) or process.is_own_check(finding.check)
-            else Finding(check=finding.check, status="skip", message="left out by --only or --skip")
-            for finding in findings
-        ]
+        def stands(finding: Finding) -> bool:
+            vital = finding.fails() and finding.check in CHECKS and CHECKS[finding.check].vital
+            return vital or self.config.wants(finding.check)
+
+        return [finding if stands(finding) else skip(finding.check, LEFT_OUT) for finding in findings]
+
+    def retract(self, findings: Sequence[Finding]) -> None:
+        """Drop provisional findings, now that better ones are recorded."""
+        for finding in findings:
+            self.ledger.findings.remove(finding)
+        self.learn([])
 
     def show(self, figures: Figures) -> None:
         self.ledger.figures = combined([self.ledger.figures, figures])
@@ -142,7 +153,8 @@ class Task:
                 raise StageAborted
             yield crew.outcomes()
         finally:
-            if stuck := crew.kill(min(self.op_timeout, 10)):
+            self.uplink.enter("end the workers", in_worker=True)
+            if stuck := crew.kill(self.op_timeout):
                 self.own(process.left_behind(self.uplink.step.stage, stuck))
 
     def wait(self, step: str, future: "Future[T]") -> T:
@@ -172,7 +184,7 @@ class Task:
         self._tickets = 0
         while True:
             try:
-                self.compare(None, lambda posts: [])
+                self.compare(_StageEnd(), lambda posts: [])
             except StageAborted:
                 continue
             return

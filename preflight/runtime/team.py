@@ -13,12 +13,22 @@ from preflight.probes.group import Ticket
 
 TICK_S = 0.1
 """How often a wait looks up, to prove that it is alive and to notice a loss. What it waits for wakes it at once."""
-PARTING_S = 5.0
-"""The longest that tasks wait for each other once the verdict is known."""
-LAST_WORDS_S = 0.3
-"""How long a task that is being stopped stays, so that a beat can pass each way."""
+LAST_WORDS_S = 0.6
+"""How long a task that is being stopped has, before its report is written, to tell the others and to hear from them."""
+WRITE_S = 3.0
+"""For the report files, and again for the screen. A hung filesystem or a full pipe must not hold up the exit."""
 
 Rule = Callable[[list[tuple[Seat, str]]], Ruling[bytes]]
+
+
+def publishing_s(ranks: int) -> float:
+    """The longest that a task takes to write and show the reports of this many ranks."""
+    return 2 * WRITE_S + ranks / 1000
+
+
+def parting_s(ranks: int) -> float:
+    """The longest that a follower waits for the leader to publish, to hear every goodbye and to close the store."""
+    return publishing_s(ranks) + publishing_s(1) + 2
 
 
 @dataclass(frozen=True)

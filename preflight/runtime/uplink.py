@@ -1,5 +1,6 @@
 """What the runner and the supervisor say to each other."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -31,7 +32,8 @@ class Uplink:
     def __init__(self, channel: Channel, op_timeout: float) -> None:
         self.channel = channel
         self.step = Step("launch", "start", op_timeout)
-        self.on_stop: Callable[[Stop], object] = lambda stop: None
+        self.on_stop: Callable[[Stop], float] = lambda stop: 0
+        """Tells the other tasks, and returns the seconds for which the runner must stay so that they can read it."""
         self._op_timeout = op_timeout
         self._said_at = 0.0
         self._echoes = threading.Semaphore(0)
@@ -48,9 +50,11 @@ class Uplink:
             else:
                 self._echoes.release()
         try:
-            self.on_stop(message)
-        finally:
+            stay_s = self.on_stop(message)
             self.channel.send(FINISHED)
+            time.sleep(stay_s)
+        finally:
+            os._exit(1)
 
     def enter(self, name: str, stage: str | None = None, allow_s: float | None = None, in_worker: bool = False) -> None:
         """Say where the runner is. Every loop that waits calls this, as proof of life."""

@@ -1,4 +1,5 @@
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preflight.checks import collectives
+from preflight.checks.localise import Fault, in_rounds, localise
 from preflight.config import Config
 from preflight.model.causes import Cause
 from preflight.model.collectives import Clue, Member, Result
@@ -13,6 +15,7 @@ from preflight.model.figures import SweepRow
 from preflight.model.outcome import Ending
 from preflight.probes.collectives import pattern
 from preflight.stages.collectives import sweep_plan
+from preflight.stages.collectives.pairs import _pairs_among
 
 
 @pytest.mark.parametrize(
@@ -60,10 +63,24 @@ def test_a_failed_connection_does_not_convict_the_rank_that_saw_it():
     assert (finding.cause, finding.ranks, finding.evidence["log"]) == ("shm-too-small", [1], [results[1].clue.line])
 
 
+def test_ranks_of_one_host_that_all_see_a_gpu_fault_are_only_candidates():
+    clue = Clue(Cause.GPU_HARDWARE, "Invalid access of peer GPU memory over nvlink", "fix")
+    (finding,) = collectives.own_errors([replace(ended(rank, "raised", clue), host="h") for rank in range(3)])
+    assert (finding.ranks, finding.hosts, len(finding.evidence["candidates"])) == ([], ["h"], 3)
+
+
+@given(st.integers(2, 9), st.integers(2, 8), st.data())
+def test_pairs_across_nodes_name_any_one_bad_rank(nodes, gpus, data):
+    bad = data.draw(st.integers(0, nodes * gpus - 1))
+    pairs = _pairs_among({rank: rank // gpus for rank in range(nodes * gpus)})
+    assert localise(pairs, [pair for pair in pairs if bad in pair]) == Fault(culprits=[bad])
+    assert len(in_rounds(pairs)) <= 7
+
+
 def test_the_switch_that_helps_names_the_cause_and_its_cost():
     assert collectives.untried_switches("nccl", {"NCCL_SHM_DISABLE": "1"}) == [0, 2, 3]
     assert collectives.untried_switches("gloo", {}) == []
-    hang = collectives.group_failed([ended(0, "timed-out"), ended(1, "timed-out")], rounds=None)
+    hang = collectives.group_failed([ended(0, "timed-out"), ended(1, "timed-out")], rounds=[])
     finding = collectives.worked_around(hang, collectives.SWITCHES["nccl"][0])
     assert (finding.status, finding.cause) == ("fail", "p2p-broken")
     assert finding.fix.startswith("export NCCL_P2P_DISABLE=1") and "slower" in finding.message

@@ -67,6 +67,13 @@ USUAL = {
 }
 
 
+def test_a_default_that_is_spelt_out_is_no_difference():
+    seats = roll.seated([Arrival(task, 2, f"h{task}") for task in range(2)], numbered=True)
+    settings = [{"NCCL_IB_DISABLE": "0", "NCCL_ALGO": "ring"}, {"NCCL_ALGO": "Ring"}]
+    findings = peers.compare([(seat, Profile(**USUAL | {"nccl_settings": settings[seat.task]})) for seat in seats])
+    assert {finding.status for finding in findings} == {"pass"}
+
+
 @pytest.mark.parametrize(
     ("odd", "status", "cause"),
     [

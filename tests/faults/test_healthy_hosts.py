@@ -65,6 +65,13 @@ def test_a_silent_name_server_and_a_wrong_clock_only_warn():
     assert (warned["rendezvous.resolve"], warned["rendezvous.clocks"]) == (["h1"], ["h2"])
 
 
+def test_a_task_that_pauses_between_taking_a_number_and_signing_the_roll():
+    with Lab(2) as lab:
+        flags = ["--report-dir", lab.folder / "reports", "--only", "launch"]
+        slow = sabotaged("slow:3", "preflight.runtime.follower.beat_interval", "preflight")
+        passed(lab, [lab.start_task(0, *flags), lab.start_task(1, *flags, command=slow)])
+
+
 def test_two_jobs_on_the_same_hosts():
     with Lab(2) as lab:
         flags = ["--max-bytes", "4K"]

@@ -105,6 +105,23 @@ def test_a_failure_from_before_the_roll_call_reaches_every_task(tmp_path):
     assert summary(tmp_path)["ranks"][1]["verdict"] == "fail"
 
 
+def test_only_cannot_hide_that_the_group_crashed(tmp_path):
+    command = sabotaged("process:SIGSEGV", ALL_REDUCE, "preflight")
+    result = run([*command, *GLOO, "--only", "collectives.bandwidth", "--report-dir", tmp_path])
+    assert (result.code, causes(summary(tmp_path))) == (1, ["rank-crashed"])
+
+
+def test_a_run_with_no_leader_leaves_no_earlier_summary_to_be_taken_for_its_own(tmp_path):
+    (tmp_path / "summary.json").write_text('{"verdict": "pass", "instance": "a", "started_at": 1, "duration_s": 1}')
+    assert run([*PREFLIGHT, "--report-dir", tmp_path], {"RANK": 1, "WORLD_SIZE": 2}).code == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["rank-1.json"]
+
+
+def test_a_python_without_memfd_passes(tmp_path):
+    program = "import os, runpy; vars(os).pop('memfd_create', None); runpy.run_module('preflight', run_name='__main__')"
+    assert run([sys.executable, "-c", program, *GLOO, "--report-dir", tmp_path]).code == 0
+
+
 def test_node_exits_0_for_a_mistyped_flag():
     result = run([*PREFLIGHT, "node", "--bogus"])
     assert (result.code, "--bogus" in result.err) == (0, True)

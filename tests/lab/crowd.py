@@ -22,7 +22,7 @@ from preflight.model.figures import Figures
 from preflight.model.findings import Finding
 from preflight.model.job import Kit
 from preflight.model.launch import Launch, TcpAddress
-from preflight.model.meeting import Admission, Arrival, Profile
+from preflight.model.meeting import Admission, Arrival
 from preflight.model.network import Address, Offer, Reading, Selection
 from preflight.model.report import Blame
 from preflight.render import html, terminal
@@ -123,7 +123,7 @@ def main(world, bad=None):
     # Two costs that come only from putting many tasks in one process: each thread that waits for the interpreter's
     # lock wakes every 5 ms, and all would build the same validators at once.
     sys.setswitchinterval(1)
-    for kind in (Admission, Answer, Arrival, Beat, Offer, Post, Profile, Sign, interface._Orders, interface._Readings):
+    for kind in (Admission, Answer, Arrival, Beat, Offer, Post, Sign, interface._Orders, interface._Readings):
         wire._adapter(kind)
     Finding.model_rebuild(force=True)
     Figures.model_rebuild(force=True)

@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 import time
+import traceback
 
 import psutil
 import torch
@@ -21,6 +22,13 @@ def signal_task(number):
     for pid in sorted((process.pid for process in (top, *top.children(recursive=True))), key=os.getpid().__eq__):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
+
+
+def job_rank():
+    """Of the preflight worker that is calling, whichever group it is in."""
+    return next(
+        str(frame.f_locals["member"].rank) for frame, _ in traceback.walk_stack(None) if "member" in frame.f_locals
+    )
 
 
 def strike(how, real, *args, **kwargs):
@@ -40,7 +48,12 @@ def strike(how, real, *args, **kwargs):
         time.sleep(3600)
     elif kind == "slow":
         time.sleep(float(detail))
-    elif kind == "corrupt-input" and data and torch.distributed.get_world_size() > 1:
+    elif (
+        kind == "corrupt-input"
+        and data
+        and torch.distributed.get_world_size() > 1
+        and (not detail or detail == job_rank())
+    ):
         args[0][-1] += 1
     result = real(*args, **kwargs)
     if kind == "corrupt-output" and data:

@@ -7,7 +7,7 @@ from preflight.checks.interface import findings
 from preflight.checks.interface.findings import PATHS, SPEED, End
 from preflight.checks.localise import Pair, shifts, usual_rate
 from preflight.model.figures import PathRate
-from preflight.model.findings import Finding
+from preflight.model.findings import LEFT_OUT, Finding
 from preflight.model.job import Seat
 from preflight.model.network import Address, Failure, Offer, Probe, Reading
 from preflight.model.text import counted
@@ -73,7 +73,7 @@ class Survey:
         if self.speed:
             yield from self._rates(schedule)
         else:
-            self.findings.append(SPEED.skipped("left out"))
+            self.findings.append(SPEED.skipped(LEFT_OUT))
 
     def _probe(self, pair: Pair, seconds: float, address: Address | None = None, rate_bytes: int = 0) -> Probe:
         target = self._ends[pair[1]]

@@ -103,16 +103,24 @@ def _settings(posts: Posts) -> list[Finding]:
         values = {seat: profile.options.get(option, "") for seat, profile in posts}
         findings += _odd_ones(values, SETTINGS, Cause.CONFIG_MISMATCH, f"preflight's {flag_name(option)}")
     for name in sorted({name for _, profile in posts for name in profile.nccl_settings} & {*MUST_MATCH, *SHOULD_MATCH}):
-        values = {seat: profile.nccl_settings.get(name, "") for seat, profile in posts}
+        values = {seat: _meant(name, profile.nccl_settings.get(name, "")) for seat, profile in posts}
         fix = f"export {name}={{}}" if statistics.mode(values.values()) else f"unset {name}"
         found = _odd_ones(values, SETTINGS, Cause.CONFIG_MISMATCH, name, f"{fix}  # and look in nccl.conf")
         findings += found if name in MUST_MATCH else map(as_warning, found)
     return findings
 
 
+def _meant(name: str, value: str) -> str:
+    """Spellings that NCCL reads alike are no difference."""
+    if name.endswith("_DISABLE") and value == "0":
+        return ""
+    return value.title() if name == "NCCL_ALGO" else value.upper() if name == "NCCL_PROTO" else value
+
+
 def _clocks(posts: Posts) -> list[Finding]:
     usual = statistics.median_low(profile.clock for _, profile in posts)
-    skews = {seat: abs(profile.clock - usual) for seat, profile in posts if abs(profile.clock - usual) > MAX_SKEW_S}
+    allowed_s = MAX_SKEW_S + len(posts) / 100  # A leader with many arrivals to read is late with some.
+    skews = {seat: abs(profile.clock - usual) for seat, profile in posts if abs(profile.clock - usual) > allowed_s}
     if not skews:
         return []
     message = f"A clock is {max(skews.values()):.0f} s off the others', which confuses logs and file times."

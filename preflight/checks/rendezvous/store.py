@@ -7,7 +7,7 @@ from typing import Any
 from preflight.model.causes import Cause
 from preflight.model.findings import Check, Finding
 from preflight.model.launch import Launch
-from preflight.model.meeting import Attempt
+from preflight.model.meeting import Attempt, Holder
 from preflight.model.text import endpoint_text
 
 RESOLVE = Check("rendezvous.resolve", "Does the master's name resolve, promptly, to an address that others can use?")
@@ -112,17 +112,19 @@ def unreachable(attempt: Attempt, name: str, launch: Launch, host: str, waited_s
     )
 
 
-def port_taken(port: int, problem: str, holder: str | None, given: bool) -> Finding:
+def port_taken(port: int, problem: str, holder: Holder | None, given: bool) -> Finding:
     who = f"is held by {holder}" if holder else f"cannot be opened ({problem})"
     fix = "Choose another MASTER_PORT" + (
         ", or end that process." if holder else f"; `sudo ss -ltnp 'sport = :{port}'` shows who has it."
     )
     others = "" if given else ", and the other ports derived from the job are taken too"
-    return PORT.failed(Cause.PORT_IN_USE, f"The master's port {port} {who}{others}.", fix=fix, port=port, holder=holder)
+    return PORT.failed(
+        Cause.PORT_IN_USE, f"The master's port {port} {who}{others}.", fix=fix, port=port, pid=holder and holder.pid
+    )
 
 
-def too_few_descriptors(limit: int, needed: int) -> Finding:
-    message = f"Hosting the store takes about {needed} open files, and the hard limit is {limit}."
+def too_few_descriptors(limit: float, needed: int) -> Finding:
+    message = f"Hosting the store takes about {needed} open files, and the hard limit is {limit:.0f}."
     return PORT.failed(Cause.FD_LIMIT, message, fix=f"Raise the job's hard limit to {2 * needed} or more (ulimit -Hn).")
 
 

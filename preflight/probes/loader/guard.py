@@ -23,6 +23,7 @@ from preflight.probes.cgroups import Cgroups, read_table, read_text
 from preflight.probes.loader import family, witness
 from preflight.probes.loader.reading import Request, Unusable, measure
 from preflight.probes.resources import memory_limits
+from preflight.probes.scratch import scratch_file
 
 _POLL_S = 0.01
 _CLEANING_S = 15
@@ -35,7 +36,8 @@ def run_loader(request: Request) -> Trial:
     progress.mark("starting the dataloader", extra_s=_CLEANING_S)
     sockets = multiprocessing.util.get_temp_dir()  # Made here for all to inherit: killed workers would leave theirs.
     # Without a name, nothing is left however this ends. Workers that are spawned reach it through /proc.
-    notes = Path(f"/proc/{os.getpid()}/fd/{os.memfd_create('stacks')}")
+    stacks = scratch_file()
+    notes = Path(f"/proc/{os.getpid()}/fd/{stacks.fileno()}")
     memory = _Memory()
     ours, theirs = Pipe(duplex=False)
     child = os.fork()

@@ -10,7 +10,7 @@ from preflight.model.report import Backend
 from preflight.runtime.task import Task
 from preflight.stages.collectives import bandwidth
 from preflight.stages.collectives.diagnosis import diagnose
-from preflight.stages.collectives.trial import attempt, each_node, whole_job
+from preflight.stages.collectives.trial import attempt, each_node, only_the_whole_job, whole_job
 
 
 def sweep_plan(config: Config, backend: Backend) -> Plan:
@@ -26,13 +26,14 @@ def run(task: Task) -> None:
     if task.world_size == 1:  # No data moves, so there is nothing to time.
         plan = replace(plan, sizes=plan.sizes[:1], iterations=0)
     nodes = None
-    if 1 < task.nodes < task.world_size:
+    if 1 < task.nodes < task.world_size and not only_the_whole_job(task):
         plan = replace(plan, budget_s=plan.budget_s / 2)
         nodes = attempt(task, each_node, plan)
         if not nodes.ok:
-            return diagnose(task, each_node, nodes)
-    job = attempt(task, whole_job, replace(plan, form_again=True))
+            return diagnose(task, each_node, plan, nodes)
+    twice = replace(plan, form_again=task.config.wants(collectives.AGAIN.id))
+    job = attempt(task, whole_job, twice)
     if not job.ok:
-        return diagnose(task, whole_job, job)
+        return diagnose(task, whole_job, twice, job)
     task.note(*collectives.passed(task.kit.backend, task.world_size, max((row.bytes for row in job.rows), default=0)))
     return bandwidth.judge(task, plan, nodes, job)

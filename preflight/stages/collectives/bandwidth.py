@@ -85,7 +85,7 @@ def _measure_again(task: Task, plan: Plan, each_node_too: bool) -> list[Trial] |
     for layout in (each_node, whole_job) if each_node_too else (whole_job,):
         trials.append(attempt(task, layout, plan))
         if not trials[-1].ok:
-            diagnose(task, layout, trials[-1])
+            diagnose(task, layout, plan, trials[-1])
             return None
     return trials
 

@@ -2,59 +2,65 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from preflight.checks import collectives
-from preflight.model.collectives import Plan, Result, Switch
-from preflight.model.findings import Finding
+from preflight.model.collectives import Plan, Switch
+from preflight.model.findings import Finding, merged
 from preflight.model.job import Ruling, Seat
 from preflight.runtime.task import Task
 from preflight.stages.collectives.pairs import short_timeout, try_small_groups
-from preflight.stages.collectives.trial import Layout, Trial, attempt, whole_job
+from preflight.stages.collectives.trial import Layout, Trial, attempt, group_timeout, only_the_whole_job
 from preflight.stages.host import settings_of
 
 
 @dataclass(frozen=True)
 class _Inquiry:
-    """What is still worth trying."""
+    """What is known, and what is still worth trying."""
 
     switches: list[int]
+    findings: list[Finding] = field(default_factory=list)
     small_groups: bool = False
-    bytes: int = 0
-    """A size at which the fault should show again."""
+    wrong_bytes: int = 0
 
 
-def diagnose(task: Task, layout: Layout, failed: Trial) -> None:
+def diagnose(task: Task, layout: Layout, plan: Plan, failed: Trial) -> None:
     """Record why a trial failed."""
     results, backend = failed.everyone, task.kit.backend
-    settings = dict(os.environ) | settings_of(task)
-    convicted = collectives.dead_or_frozen(results, task.op_timeout)
+    convicted = collectives.dead_or_frozen(results, group_timeout(task))
     known = convicted or collectives.own_errors(results)
 
-    def plan_inquiry(posts: list[tuple[Seat, _Inquiry]]) -> Ruling[_Inquiry]:
-        switches = [] if convicted else sorted({number for _, offer in posts for number in offer.switches})
-        return Ruling(
-            replies=[_Inquiry(switches, not known and layout is whole_job, _telling_size(results))] * len(posts)
+    def open_inquiry(posts: list[tuple[Seat, _Inquiry]]) -> Ruling[_Inquiry]:
+        inquiry = _Inquiry(
+            switches=[] if convicted else sorted({number for _, offer in posts for number in offer.switches}),
+            findings=merged(known or [collectives.group_failed(results, [])])[:3],
+            small_groups=not known and not only_the_whole_job(task),
+            wrong_bytes=max((each.work.wrong.bytes for each in results if each.work and each.work.wrong), default=0),
         )
+        return Ruling(replies=[inquiry] * len(posts))
 
-    inquiry = task.ask(_Inquiry(collectives.untried_switches(backend, settings)), plan_inquiry, _Inquiry)
-    plan = Plan((8, inquiry.bytes), budget_s=0, iterations=0, reach_all=True)
-    rounds = try_small_groups(task, plan) if inquiry.small_groups else None
-    switches = [collectives.SWITCHES[backend][number] for number in inquiry.switches]
-    helpful = _first_that_helps(task, layout, plan, switches)
+    untried = collectives.untried_switches(backend, dict(os.environ) | settings_of(task))
+    inquiry = task.ask(_Inquiry(untried), open_inquiry, _Inquiry)
+    task.learn(inquiry.findings)  # In case the deadline or a signal ends the trials.
+    telling_size = inquiry.wrong_bytes or (plan.sizes[-1] if backend == "nccl" else 2**20)
+    brief = Plan((8, telling_size), budget_s=0, iterations=0, reach_all=True)
+    rounds = try_small_groups(task, collectives.failed_groups(results), brief) if inquiry.small_groups else []
+    helpful = _one_that_helps(task, layout, plan, [collectives.SWITCHES[backend][n] for n in inquiry.switches])
 
     def conclude(_: object) -> list[Finding]:
         findings = known or [collectives.group_failed(results, rounds)]
         return [collectives.worked_around(finding, helpful) if helpful else finding for finding in findings]
 
     task.compare(None, conclude)
+    task.retract(inquiry.findings)
 
 
-def _telling_size(results: Sequence[Result]) -> int:
-    return max([2**20, *(result.work.wrong.bytes for result in results if result.work and result.work.wrong)])
+def _one_that_helps(task: Task, layout: Layout, plan: Plan, switches: Sequence[Switch]) -> Switch | None:
+    """NCCL reads its settings once, so each needs fresh workers. A fault that has gone by itself credits none."""
 
+    def works(settings: dict[str, str]) -> bool:
+        timeout = None if task.kit.backend == "nccl" else short_timeout(task)
+        return attempt(task, layout, plan, env=settings, timeout=timeout).ok
 
-def _first_that_helps(task: Task, layout: Layout, plan: Plan, switches: Sequence[Switch]) -> Switch | None:
-    """NCCL reads its settings once, so each needs fresh workers."""
-    timeout = task.op_timeout if task.kit.backend == "nccl" else short_timeout(task)
-    return next((each for each in switches if attempt(task, layout, plan, env=each.settings, timeout=timeout).ok), None)
+    helpful = next((switch for switch in switches if works(switch.settings)), None)
+    return None if helpful and works({}) else helpful

@@ -1,16 +1,15 @@
 """Small process groups, to find the ranks behind a fault that plain sockets do not show, such as one in RDMA."""
 
 import itertools
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from preflight.checks import collectives
-from preflight.checks.localise import matchings, usual_rate
+from preflight.checks.localise import Pair, in_rounds, ring_pairs, usual_rate
 from preflight.model.collectives import Group, Plan, Result
-from preflight.model.job import Seat
+from preflight.model.job import Ruling, Seat
 from preflight.runtime.task import Task
-from preflight.stages.collectives.trial import attempt
+from preflight.stages.collectives.trial import attempt, only_the_whole_job
 
 ALL_PAIRS_RANKS = 6
 SLOW_PAIR = 1 / 3
@@ -22,37 +21,46 @@ def short_timeout(task: Task) -> float:
     return min(task.op_timeout, 20 if task.kit.backend == "nccl" else 3)
 
 
-def _rounds(task: Task) -> range:
-    return range(len(matchings(task.world_size, task.world_size <= ALL_PAIRS_RANKS)))
-
-
-def _pairs(numbers: Sequence[int], seats: Sequence[Seat]) -> list[Group]:
-    """The pairs of these rounds; round -1 has each rank alone. Each node has passed alone, so pairs span nodes."""
-    nodes = {rank: seat.node for seat in seats for rank in seat.ranks}
+def _pairs_among(nodes: Mapping[int, int]) -> list[Pair]:
+    """`nodes` has each rank's. Where there are several, each has passed alone, so only pairs that span two count."""
     counters = {node: itertools.count() for node in nodes.values()}
-    ring = sorted(
-        nodes, key=lambda rank: (next(counters[nodes[rank]]), nodes[rank])
-    )  # Neighbours are on different nodes.
-    rounds = matchings(len(ring), len(ring) <= ALL_PAIRS_RANKS)
-    pairs = [(ring[i], ring[j]) for number in numbers if number >= 0 for i, j in rounds[number]]
-    alone: list[Group] = [(rank,) for rank in ring] if -1 in numbers else []
-    return alone + [pair for pair in pairs if len(counters) == 1 or nodes[pair[0]] != nodes[pair[1]]]
+    ring = sorted(nodes, key=lambda rank: (next(counters[nodes[rank]]), nodes[rank]))  # Neighbours are on two nodes.
+    pairs = [(ring[i], ring[j]) for i, j in ring_pairs(len(ring), len(ring) <= ALL_PAIRS_RANKS)]
+    return [(one, other) for one, other in pairs if len(counters) == 1 or nodes[one] != nodes[other]]
 
 
-def try_small_groups(task: Task, plan: Plan) -> list[list[Result]]:
-    """Every round's results, on the leader. A GPU serves one worker at a time; on CPUs all rounds share one timeout."""
-    numbers = [-1, *_rounds(task)]
-    batches = [[number] for number in numbers] if task.kit.backend == "nccl" else [numbers]
-    timeout = short_timeout(task)
-    return [
-        attempt(task, partial(_pairs, batch), plan, timeout=timeout, independent=True).everyone for batch in batches
-    ]
+def _schedule(task: Task, groups: Sequence[Group]) -> list[list[Group]]:
+    """Rounds of pairs within each group. Only the leader knows the groups; the others get as many empty rounds."""
+    rounds: list[list[Group]] = []
+
+    def plan(posts: list[tuple[Seat, None]]) -> Ruling[int]:
+        nodes = {rank: seat.node for seat, _ in posts for rank in seat.ranks}
+        pairs = [pair for group in groups for pair in _pairs_among({rank: nodes[rank] for rank in group})]
+        rounds.extend(map(list, in_rounds(pairs)))
+        return Ruling(replies=[len(rounds)] * len(posts))
+
+    count = task.ask(None, plan, int)
+    return rounds or [[] for _ in range(count)]
+
+
+def _try(task: Task, groups: list[Group], plan: Plan, timeout: float | None = None) -> list[Result]:
+    return attempt(task, lambda seats: groups, plan, timeout=timeout, independent=True).everyone
+
+
+def try_small_groups(task: Task, failed: Sequence[Group], plan: Plan) -> list[list[Result]]:
+    """Each rank of the failed groups alone, then in pairs. The results of every round, on the leader."""
+    rounds: list[list[Group]] = [[(rank,) for group in failed for rank in group], *_schedule(task, failed)]
+    if task.kit.backend == "gloo":  # All share one timeout. A GPU, though, may serve only one worker at a time.
+        rounds = [[group for groups in rounds for group in groups]]
+    return [_try(task, groups, plan, short_timeout(task)) for groups in rounds]
 
 
 def find_slow(task: Task, size: int) -> tuple[str, dict[str, Any]]:
     """On the leader: a sentence on which pairs are slow at this size, and the blame for a finding."""
+    if only_the_whole_job(task):
+        return "", {}
     plan = Plan((size,), budget_s=1, iterations=5, reach_all=True)
-    rounds = [attempt(task, partial(_pairs, [number]), plan, independent=True).everyone for number in _rounds(task)]
+    rounds = [_try(task, groups, plan) for groups in _schedule(task, [tuple(range(task.world_size))])]
 
     def rate(group: Sequence[Result]) -> float:
         return max((row.busbw_GBps for result in group if result.work for row in result.work.rows), default=0)

@@ -17,7 +17,9 @@ from preflight.model.text import clipped
 from preflight.probes.cgroups import Cgroups
 from preflight.probes.collectives import work_in_group
 from preflight.probes.resources import memory_limits
+from preflight.probes.scratch import scratch_file
 from preflight.runtime.task import Call, Task
+from preflight.stages.host import settings_of
 
 Layout = Callable[[Sequence[Seat]], list[Group]]
 """Which groups to form. Only the leader calls it."""
@@ -69,6 +71,16 @@ class _Results:
     results: list[Result]
 
 
+def group_timeout(task: Task) -> float:
+    """By ranks, not tasks: a set-up takes as long when one task runs eight of them."""
+    return task.config.op_seconds(task.world_size)
+
+
+def only_the_whole_job(task: Task) -> bool:
+    """NCCL_COMM_ID gives every group the same meeting point, on one host."""
+    return task.kit.backend == "nccl" and "NCCL_COMM_ID" in settings_of(task)
+
+
 def attempt(
     task: Task,
     layout: Layout,
@@ -90,8 +102,7 @@ def attempt(
         return Ruling(replies=[all(result.ok for result in trial.everyone)] * len(posts))
 
     with ExitStack() as stack:
-        # In memory, so that it needs no writable folder and leaves nothing.
-        logs = [stack.enter_context(open(os.memfd_create("nccl-log"), "rb")) for _ in members]
+        logs = [stack.enter_context(scratch_file()) for _ in members]
         calls = [
             Call(
                 work_in_group,
@@ -100,7 +111,7 @@ def attempt(
             )
             for member, log in zip(members, logs, strict=True)
         ]
-        outcomes = stack.enter_context(task.crew(calls, timeout, one_group=not independent))
+        outcomes = stack.enter_context(task.crew(calls, timeout or group_timeout(task), one_group=not independent))
         for member, outcome, log in zip(members, outcomes, logs, strict=True):
             text = trial.logs[member.rank] = log.read(_MAX_LOG_BYTES).decode(errors="replace")
             print(text, end="", file=sys.stderr, flush=True)

@@ -3,12 +3,15 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from preflight import __version__
 from preflight.checks import process
-from preflight.checks.rendezvous import roll, store
+from preflight.checks.rendezvous import peers, roll, store
 from preflight.model.findings import Finding
 from preflight.model.job import Place, Ruling, Seat
-from preflight.model.meeting import Admission, Arrival, Note, Notice, Roll
+from preflight.model.meeting import Admission, Arrival, Note, Notice, Profile, Roll
+from preflight.model.secrets import recordable
 from preflight.probes import identity
 from preflight.probes.endpoint import connection_name
 from preflight.runtime import wire
@@ -19,10 +22,29 @@ from preflight.runtime.meeting import SIGN_KEY, Meeting, Sign, read_sign
 from preflight.runtime.store import StoreLost, arrived
 from preflight.runtime.task import Task
 from preflight.runtime.team import TICK_S, TeamLost
+from preflight.stages.host import settings_of
 
 DESK_AFTER_S = 1.0
 _STRAGGLERS_S = 3.0
 """When a failure is already certain, the wait for each further task, so that it hears the cause too."""
+
+
+def _profile(task: Task) -> Profile:
+    settings = settings_of(task)
+    options = {name: getattr(task.config, name) for name in peers.SHARED_OPTIONS}
+    return Profile(
+        backend=task.kit.backend,
+        gpus=task.kit.gpus,
+        versions={"preflight": __version__} | task.kit.versions,
+        options={name: ",".join(sorted(v)) if isinstance(v, tuple) else str(v) for name, v in options.items() if v},
+        nccl_settings=recordable({n: settings[n] for n in peers.MUST_MATCH + peers.SHOULD_MATCH if n in settings}),
+        clock=time.time(),
+    )
+
+
+def _as_read_now(arrival: Arrival) -> Arrival:
+    profile = arrival.profile
+    return replace(arrival, profile=profile and replace(profile, clock=profile.clock - time.time()))
 
 
 class RollCall:
@@ -32,7 +54,7 @@ class RollCall:
         self.deadline = self.started + task.config.join_seconds(self.started - task.started, task.launch.kubernetes)
         self.sign = Sign(secrets.token_hex(6), task.launch.world, task.host)
         self.desk = Desk(task.launch.run_id)
-        self.answered_at: float | None = None
+        self.admitted = False
         task.take_seat(roll.seated([self._arrival()], numbered=False)[0])
 
     @property
@@ -54,6 +76,7 @@ class RollCall:
             device=launch.device,
             patience_s=self.deadline - time.monotonic(),
             lifeline=connection_name(*meeting.lifeline.getsockname()[:2]) if meeting and meeting.lifeline else "",
+            profile=_profile(task) if meeting else None,
         )
 
     def announce(self, failures: Sequence[Finding]) -> None:
@@ -90,7 +113,8 @@ class RollCall:
         taken = reconsider(
             roll.take_roll(list(arrivals.values()), self.desk.notes, self.launch, meeting.name, self.waited_s)
         )
-        findings = list(taken.findings)
+        profiles = zip(taken.seats, (arrival.profile for arrival in arrivals.values()), strict=True)
+        findings = taken.findings + peers.compare([(seat, profile) for seat, profile in profiles if profile])
         if taken.whole and task.config.expect_nodes:
             findings.append(roll.node_count(taken.seats, task.config.expect_nodes))
         nodes = len({seat.node for seat in taken.seats})
@@ -107,14 +131,14 @@ class RollCall:
 
     def _gather(self, leader: Leader, meeting: Meeting) -> dict[int, Arrival]:
         """Wait until all have come, a failure is certain, or the first task's join timeout ends."""
-        arrivals, deadline, last_news = {0: self._arrival()}, self.deadline, time.monotonic()
+        arrivals, deadline, last_news = {0: _as_read_now(self._arrival(meeting))}, self.deadline, time.monotonic()
         full = meeting.store.watch(["full"])
         while True:
             self.task.uplink.enter("roll call")
             if new := leader.new_arrivals():
                 last_news = time.monotonic()
                 deadline = min(deadline, last_news + min(arrival.patience_s for arrival in new.values()))
-                arrivals |= new
+                arrivals |= {number: _as_read_now(arrival) for number, arrival in new.items()}
             present, notes = list(arrivals.values()), self.desk.notes
             missing = roll.missing_tasks(present)
             certain = roll.contradictory(present) and time.monotonic() - last_news > _STRAGGLERS_S
@@ -161,7 +185,7 @@ class RollCall:
             task.note(store.leader_absent(self.launch, meeting.name))
 
     def _admit(self, admission: Admission, findings: Sequence[Finding]) -> None:
-        task, self.answered_at = self.task, time.time()
+        task, self.admitted = self.task, True
         task.nodes, task.ledger.world_size, task.ledger.instance = (
             admission.nodes,
             admission.world_size,

@@ -21,6 +21,7 @@ from preflight.runtime.team import TICK_S
 from preflight.stages.rendezvous.roll import DESK_AFTER_S, RollCall
 
 _LOOPBACK = "127.0.0.1"
+_USUAL_LIMIT = 1024
 _RIVAL_S = 1.0
 """How long task 0, finding its port taken, looks for a second task 0 of this run behind it."""
 
@@ -34,6 +35,8 @@ def meet(call: RollCall) -> None:
         if not (server := _host(call, address, ports)):
             return
         ports = (server.port,)
+    if launch.rank == 0 and address.agent:
+        _make_room_at_the_agent(call, ports[0])
     dialler = Dialler(launch, address, ports, task.op_timeout, call.sign)
     failures = _await_store(call, dialler, address)
     meeting = dialler.meeting
@@ -49,16 +52,28 @@ def meet(call: RollCall) -> None:
     reached = meeting.address.host if isinstance(meeting.address, TcpAddress) else _LOOPBACK
     backwards = in_background(lambda: endpoint.look_up_backwards(reached))
     call.attend(meeting)
-    if call.answered_at and not failures:
+    if call.admitted and not failures:
         task.own(store.lookup_speed(address.host, dialler.resolve_s, not wait([backwards], store.SLOW_LOOKUP_S).done))
         task.note(store.CONNECT.passed(f"the store at {meeting.name} answers"))
+
+
+def _descriptors(call: RollCall) -> int:
+    """That the store's server needs: each task has three connections, and each rank one while its group exists."""
+    return call.launch.world * (3 + len(call.task.seat.places)) + 64
+
+
+def _make_room_at_the_agent(call: RollCall, port: int) -> None:
+    """Training needs a quarter of that, so the agent's soft limit may suit the job and not preflight."""
+    needed = _descriptors(call)
+    agent = endpoint.port_holder(port) if needed > _USUAL_LIMIT // 2 else None
+    if agent and (limit := raise_open_file_limit(agent.pid)) < needed:
+        call.task.own(store.too_few_descriptors(limit, needed))
 
 
 def _host(call: RollCall, address: TcpAddress, ports: tuple[int, ...]) -> Any:
     """The store's server. None if there can be none, and then this task's roll call is over."""
     task, launch = call.task, call.launch
-    # Each task has three connections, and each rank one while its group exists.
-    needed = launch.world * (3 + (task.config.nproc_per_node or len(task.seat.places))) + 64
+    needed = _descriptors(call)
     if (limit := raise_open_file_limit()) < needed:
         return _give_up(call, store.too_few_descriptors(limit, needed))
     problem = ""
