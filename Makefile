@@ -10,10 +10,13 @@ run: $(VENV)/.has-run
 	$(BIN)/python -m preflight $(if $(wildcard /dev/nvidia[0-9]*),,--nproc-per-node 2) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m "not gpu" $(ARGS)
+	$(BIN)/python -m pytest -m "not gpu" --numprocesses 3 --dist worksteal $(ARGS)
 
-test-gpu: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+# GPU nodes often cannot reach a package index, so a $(PYTHON) that has what these tests need is used as it is.
+GPU_TESTS = -m pytest tests/gpu/test_hardware.py $(ARGS)
+test-gpu:
+	if $(PYTHON) -c "import torch, pynvml, psutil, typer, pydantic, jinja2, pytest_timeout" 2>/dev/null; \
+	then $(PYTHON) $(GPU_TESTS); else $(MAKE) $(VENV)/.has-test && $(BIN)/python $(GPU_TESTS); fi
 
 # The oldest supported versions. This torch is a download of 2 GB.
 OLDEST_PYTHON ?= python3.10
@@ -32,6 +35,7 @@ docs: $(VENV)/.has-test
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.node_time
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.shaped_link
 	$(BIN)/python -m benchmarks.reports

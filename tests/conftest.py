@@ -1,12 +1,15 @@
+import contextlib
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # `make test-gpu` runs without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,7 +11,7 @@ from preflight.model.launch import Launch
 from preflight.model.meeting import Arrival, Note, Roll
 from preflight.model.text import counted, host_ranges, number_ranges, ranks_text
 
-ROLL = Check("rendezvous.roll_call", "Did every task arrive, once, and agree on the size of the job?")
+ROLL = Check("rendezvous.roll-call", "Did every task arrive, once, and agree on the size of the job?")
 NODES = Check("rendezvous.nodes", "Does the job span as many nodes as --expect-nodes says?")
 
 
