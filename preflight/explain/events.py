@@ -64,9 +64,11 @@ def numbers(text: str) -> list[int]:
     return list(itertools.islice(itertools.chain.from_iterable(runs), _MOST_LISTED))
 
 
-def events_in(message: Message, wrapped: Sequence[str], file: str, line: int, order: int) -> Iterator[Event]:
-    """`wrapped` holds the next lines, which may be the rest of this message."""
-    for match, text in _matches(message.text, wrapped):
+def events_in(
+    message: Message, wrapped: Sequence[str], wide: bool, file: str, line: int, order: int
+) -> Iterator[Event]:
+    """`wrapped` holds the next lines, which may be the rest of this message. A `wide` line could fill a terminal."""
+    for match, text in _matches(message.text, wrapped, wide):
         fields = match.fields
         if "seq" in fields and (group := _GROUP.search(text)):
             fields["group"] = group[1]
@@ -76,11 +78,11 @@ def events_in(message: Message, wrapped: Sequence[str], file: str, line: int, or
             yield from (replace(ending, who=who) for who in _subjects(fields, message.who))
 
 
-def _matches(text: str, wrapped: Sequence[str]) -> list[tuple[Match, str]]:
+def _matches(text: str, wrapped: Sequence[str], wide: bool) -> list[tuple[Match, str]]:
     """The asides and the one best other match. A match may run on into the next lines, but starts in this one."""
     found = {match.signature: (match, text) for match in matches(text)}
     # A line that shows a fault by itself is not the rest of this one.
-    if found and (wrapped := list(itertools.takewhile(_shows_no_fault, wrapped))):
+    if (found or wide) and (wrapped := list(itertools.takewhile(_shows_no_fault, wrapped))):
         # Terminals wrap inside a word, and rich between words.
         for joined in (" ".join([text, *wrapped]), "".join([text, *wrapped])):
             for match in matches(joined):

@@ -107,6 +107,8 @@ def _names(file: str, who: Who) -> Iterator[Hashable]:
 
 def _tasks_are_ranks(events: list[Event]) -> bool:
     """Not if srun started a launcher on each node, or any line shows a task with another rank."""
+    if any(event.id == "terminated" and "pid" in event.fields for event in events):
+        return False
     whos = [event.who for event in events]
     return all(who.local_rank is None and (None in (who.task, who.rank) or who.task == who.rank) for who in whos)
 

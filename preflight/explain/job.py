@@ -146,6 +146,8 @@ def _real(troubles: list[Event], events: list[Event]) -> list[Event]:
     closings = [event for event in troubles if event.id == "local-peer-closed"]
     # At a normal exit every process closes its connections; it is a loss if several see the same one go alone.
     one_left = len({event.fields["peer_local_rank"] for event in closings}) == 1 < len(set(map(process, closings)))
+    if closings == troubles and any(event.id in ("destroyed", "finished") for event in events):
+        return []
 
     # The store's host may leave first when the job is done, and the others then complain.
     done = any(event.id == "finished" for event in events) and all(event.id == "store-closed" for event in troubles)
@@ -156,7 +158,9 @@ def _real(troubles: list[Event], events: list[Event]) -> list[Event]:
         if event.role is Role.EXCEPTION and (event.file, event.line + 1, process(event)) in details:
             return False
         if event.role is Role.EXCEPTION or event.id == "traceback":
-            return not ignored.any_in(event.file, event.line - _IGNORED_TRACEBACK, event.line)
+            # A traceback's first frame may be what shows that it is harmless.
+            until = event.line + 1 if event.id == "traceback" else event.line
+            return not ignored.any_in(event.file, event.line - _IGNORED_TRACEBACK, until)
         if event.id == "still-joining":
             return event.number("count") != event.number("world")
         return one_left or event.id != "local-peer-closed"

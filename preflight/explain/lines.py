@@ -51,13 +51,20 @@ _PREFIXES = (
     r"(?P<task1>\d{1,6}):(?: |$|(?=\[))",  # srun --label
     r"\((?:[\w.:-]{1,60} )?pid=(?P<pid1>\d{1,7})(?:, ip=(?P<host1>[\w.:]{1,45}))?\)",  # Ray, vLLM
     r"\[pod/(?P<host2>[\w.-]{1,253})/[\w.-]{1,63}\]",  # kubectl --prefix
-    r"\[(?P<host3>[a-z][\w.-]{0,63}):(?<!\.py:)(?P<pid2>\d{1,7}) {0,6}(?::\d{1,7}){0,2}\]",  # Open MPI, UCX
+    r"\[(?P<host3>[a-z][\w.-]{0,63}):(?<!\.py:)(?P<pid2>\d{1,7}) {0,6}(?::\d{1,7}){0,2}\]:?",  # Open MPI, UCX
     rf"(?:{_MONTH}) [ \d]\d {_CLOCK} (?P<host4>[\w.-]{{1,64}})(?: kernel:)?",  # syslog
     # pdsh. Programs sign their messages in the same way.
     r"(?!slurmstepd|nvidia-|python|debug|mlx)(?P<host5>(?=[a-z.]{0,63}[\d-])[a-z0-9][a-z0-9.-]{1,63}):(?: |$)",
     r"(?P<host6>[a-z][\w.-]{0,63}[-_]\d{1,4}) {1,40}\|",  # docker compose
+    rf"\[{_STAMP} (?:[A-Z]{{2}}\d{{1,4}} ?){{1,4}}\]",  # SGLang
     rf"\[?(?:{_STAMP}|{_CLOCK})\]?:?",
-    r"\[ {0,8}\+?\d{1,9}\.\d{6}\]",  # dmesg
+    rf"\[?[A-Z][a-z]{{2}} (?:{_MONTH}) {{1,2}}\d\d? {_CLOCK} \d{{4}}\]?",  # dmesg -T, mpirun --timestamp-output
+    r"\[ {0,8}\+?\d{1,9}\.\d{6}\]|1\d{12} ",  # dmesg, CloudWatch
+    r"\[(?P<host7>(?=[a-z.]{0,63}[\d-])[a-z][a-z0-9.-]{1,63})\]:",
+    r"(?P<host8>localhost|master|worker|chief): ",
+    # Loggers, at the levels that they report failures at.
+    rf"[EF]\d{{4}} {_CLOCK} {{1,8}}\d{{1,20}} \S{{1,200}}:\d{{1,6}}\] |[\w.]{{1,60}}\.py:\d{{1,6}}\] ",
+    r"[\w.]{1,60} - (?=ERROR )|std(?:out|err)(?::| \|) |[0-9a-f]{8} \|\| |\\n|\u2502(?! *(?:\u2771 *)?\d)",
     r"std(?:out|err) [FP] ",  # container runtimes
     r"\[?(?:ERROR|CRITICAL|FATAL)\]? |\[[\w.]{1,60}\.py:\d{1,6}\]|[>|E-] |\[[\d;]{1,12}m|\{\"log\":\"",
 )
@@ -72,8 +79,9 @@ _TORCH_RANK = re.compile(r"\[(?:PG (?:ID )?0 ?(?:PG GUID 0)? ?(?:\(default_pg\))
 
 _STARTS = (
     r"\[rank\d{1,7}\]:|\[\d{1,7},\d{1,7}\]<std|\[default\d{1,3}\]:|Traceback \(most recent|File \"|slurmstepd|srun: "
+    r"|\\n|[Ii]nitializing (?:ddp|distributed): "
     rf"|(?<![\w\[])[IWEF]\d{{4}} \d\d:|\[[EW]\d{{0,4}} [\w:. ]{{1,50}}\.[ch]pp:|{_NCCL_PROCESS}"
-    r"|(?<=it/s\])|(?<=s/it\])|(?<=\])(?=[\w.]{1,80}Error: )"
+    r"|(?<=it/s\])|(?<=s/it\])|(?<=\])(?=[\w.]{1,80}Error: |(?:Killed|Terminated|Bus error|Segmentation fault)$)"
 )
 _NEXT = re.compile(_STARTS)
 _NEXT_IF_STAMPED = re.compile(rf"{_STARTS}|(?<= )(?<!AT ){_STAMP}")
@@ -91,7 +99,7 @@ def messages(line: str) -> Iterator[Message]:
             label = Who(task=who.task, host=who.host)
             boundary = _NEXT_IF_STAMPED if _TIME.search(prefix) else _NEXT
         at = _end(line, start, boundary)
-        text = line[start:at].strip()
+        text = line[start:at].rstrip("\u2502").strip()
         if text and not _SOURCE_CODE.match(text):
             yield Message(text, _named_in(text, who.plus(label)), _time(prefix[-200:] + text[:160]))
 
@@ -120,7 +128,8 @@ def _end(line: str, start: int, boundary: re.Pattern[str]) -> int:
     limit = min(len(line), start + LONGEST_MESSAGE)
     found = boundary.search(line, start + 1, limit)
     end = found.start() if found else limit
-    if line.startswith(('File "', "Traceback"), start) and (raised := _EXCEPTION.search(line, start, end)):
+    in_traceback = line.startswith(('File "', "Traceback", "raise "), start)
+    if in_traceback and (raised := _EXCEPTION.search(line, start, end)):
         return raised.start()
     return end
 

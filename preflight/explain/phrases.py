@@ -29,7 +29,7 @@ FIELDS = {
     "peer_rank": _NUMBER,
     "peer_local_rank": _NUMBER,
     "absent": _NUMBERS,
-    "private": r"(?:::ffff:)?(?:127\.[\d.]{5,11}|172\.17\.0\.\d{1,3}|172\.(?:1[89]|2\d)\.0\.1|192\.168\.122\.1"
+    "private": r"(?:::ffff:)?(?:127\.[\d.]{5,11}|172\.17\.0\.\d{1,3}|172\.(?:1[89]|2\d)\.0\.[1-9]|192\.168\.122\.1"
     r"|169\.254\.[\d.]{3,7}|fe80:[\w:%.-]{1,60}|::1)(?![\d.])",
     "virtual": r"(?<=[\] ])(?:docker|virbr|br-|veth|cni|flannel|cali|tun|tailscale|lxc|lxd|vmnet|usb|idrac)"
     r"[\w.-]{0,15}(?=:)",
@@ -48,12 +48,14 @@ FIELDS = {
     "op": r"\w{1,40}",
     "size": r"\d{1,20}",
     # Not kept.
-    "_n": r"-?\d{1,20}",
+    "_n": r"-?\d{1,20}|x{1,8}|\.{3}|\*{1,8}|<\w{1,12}>",  # People blank numbers out before they paste.
     "_word": r"\S{1,300}",
 }
 
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _TOKEN = re.compile(r"(\{\w+\}|\*|^\^|\$$)")
+_STEM = re.compile(r"[A-Za-z]+\{_word\}")
+"""The start of a word, which the index cannot look up."""
 _EVERYWHERE = frozenset(b"th is with not in to o on or n rror il ils".split())
 """The skeletons of the, is, with, error, failed and their like."""
 _HEX = string.hexdigits.encode()
@@ -77,7 +79,7 @@ class Phrase:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        words = skeleton(_TOKEN.sub(" ", text).encode()).split()
+        words = skeleton(_TOKEN.sub(" ", _STEM.sub(" ", text)).encode()).split()
         # The first word may be glued to what another writer printed.
         self.words = frozenset(words[1:] if len(set(words[1:]) - _EVERYWHERE) > 2 else words)
 
@@ -114,15 +116,18 @@ class Index(Generic[T]):
 
     def __init__(self, entries: Iterable[tuple[Phrase, T]]) -> None:
         self._entries = list(entries)
-        self._by_key: dict[bytes, list[int]] = {}
+        self._by_key: dict[bytes, dict[frozenset[bytes], list[int]]] = {}
         for place, (phrase, _) in enumerate(self._entries):
             key = max(sorted(phrase.words), key=lambda word: (word not in _EVERYWHERE, len(word)))
-            self._by_key.setdefault(key, []).append(place)
+            self._by_key.setdefault(key, {}).setdefault(phrase.words, []).append(place)
         self.keys = frozenset(self._by_key)
 
     def candidates(self, shape: bytes) -> list[tuple[Phrase, T]]:
         """The entries whose words are all in this skeleton, in the order given."""
         words = set(shape.split())
-        entries = self._entries
-        places = [at for key in self.keys & words for at in self._by_key[key] if entries[at][0].words <= words]
-        return [entries[at] for at in sorted(places)]
+        places: list[int] = []
+        for key in self.keys & words:
+            filed = self._by_key[key]
+            for needed in filter(words.issuperset, filed):
+                places += filed[needed]
+        return [self._entries[at] for at in sorted(places)]

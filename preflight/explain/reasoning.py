@@ -13,6 +13,7 @@ from preflight.explain.verdict import Verdict, meaning, names
 from preflight.model.causes import Cause
 
 _LOCAL_NCCL_ERRORS = ("nccl-cuda-error", "nccl-invalid-usage", "nccl-internal-error", "nccl-failed")
+_LAST_FRAME_LINES = 3
 _SAME_MOMENT_S = 120
 """A scheduler's signal reaches the nodes, and its notice the log, within this time."""
 
@@ -128,9 +129,16 @@ def _most_specific(events: list[Event]) -> Event:
     return min(events, key=lambda event: event.signature.precedence)
 
 
+def _explains(clue: Event, root: Event) -> bool:
+    """A line of a traceback explains only the exception that it raised, which comes just after it."""
+    if root.id not in clue.signature.explains:
+        return False
+    return not clue.signature.raises or (clue.file == root.file and 0 <= root.line - clue.line <= _LAST_FRAME_LINES)
+
+
 def _from_signature(job: Job, root: Event, others: list[Event]) -> Verdict:
     """The verdict that one event's signature gives, unless a clue elsewhere in the logs sharpens it."""
-    clues = [event for event in job.events if root.id in event.signature.explains]
+    clues = [event for event in job.events if _explains(event, root)]
     lead = clues[0] if clues else root
     signature = lead.signature
     if clues:

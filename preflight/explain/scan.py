@@ -22,9 +22,13 @@ _LINE_BYTES = 1000
 _MOST_SKELETONS = 200_000
 _REPEAT_LINES = 500
 _COUNTED = ("joining", "nccl-banner")
-_WRAPPED_LINES = 2
+_WRAPPED_LINES = 3
+_PASTED_BYTES = 32_000
+"""Input this short has every line read: it may be a paste, wrapped in the middle of a phrase."""
+_NARROWEST_TERMINAL = 60
 _RETURNS = re.compile(rb"(?<!\r)\r+\n")
 _TERMINAL_CODES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\([0-B])")
+_SPELT_COLOURS = re.compile(rb"(?:\^\[|\xef\xbf\xbd|\xe2\x90\x9b|\\x1b|\\u001b|#033)\[[\d;]{0,20}m")
 
 
 @dataclass
@@ -59,10 +63,15 @@ class _Scanner:
         self._kept: dict[Hashable, Event] = {}
         self._overflow: defaultdict[str, deque[Event]] = defaultdict(lambda: deque(maxlen=50))
         self._order = itertools.count()
+        self._pasted_bytes = _PASTED_BYTES
 
     def read(self, file: str, block: bytes) -> None:
         if b"\x1b" in block:
             block = _TERMINAL_CODES.sub(b"", block)
+        pasted = len(block) <= self._pasted_bytes
+        self._pasted_bytes -= len(block)
+        if pasted:
+            block = _SPELT_COLOURS.sub(b"", block)
         if b"\r" in block:
             block = block.replace(b"\r\n", b"\n")
             # A terminal doubles the return of a line that already had one.
@@ -70,14 +79,14 @@ class _Scanner:
         first = self.logs.lengths.get(file, 0) + 1
         self.logs.lengths[file] = first - 1 + block.count(b"\n")
         shapes = skeleton(block).split(b"\n")
-        if not (places := self._worth_reading(shapes)):
+        if not (places := range(len(block.splitlines())) if pasted else self._worth_reading(shapes)):
             return
         pieces = block.splitlines(keepends=True)
         line, reached = first, 0
         for at in places:
             line += b"".join(pieces[reached:at]).count(b"\n")
             reached = at
-            found = self._read_line(file, line, pieces[at : at + 1 + _WRAPPED_LINES])
+            found = self._read_line(file, line, pieces[at : at + 1 + _WRAPPED_LINES], pasted)
             self._spend(shapes[at], found, file)
 
     def finish(self) -> Logs:
@@ -89,33 +98,36 @@ class _Scanner:
         """Each skeleton is looked up once, however many lines share it. This is what makes the scan fast."""
         phrases = index()
         last = dict(zip(shapes, itertools.count()))
-        wanted = {shape for shape in last if not phrases.keys.isdisjoint(shape.split()) and phrases.candidates(shape)}
+        possible = (shape for shape in last if not phrases.keys.isdisjoint(shape.split()))
+        wanted = {shape: _form(shape) for shape in possible if phrases.candidates(shape)}
         if not wanted:
             return []
         if len(self._spent) > _MOST_SKELETONS:
             self._spent.clear()
-        fresh = {shape for shape in wanted if self._spent[hash(shape)] < MOST_ALIKE}
+        fresh = {shape for shape, form in wanted.items() if self._spent[form] < MOST_ALIKE}
         every = itertools.compress(itertools.count(), map(fresh.__contains__, shapes))
-        places = sorted([*every, *(last[shape] for shape in wanted - fresh)])
-        return (at for at in places if self._spent[hash(shapes[at])] < MOST_ALIKE or at == last[shapes[at]])
+        places = sorted([*every, *(last[shape] for shape in wanted.keys() - fresh)])
+        return (at for at in places if self._spent[wanted[shapes[at]]] < MOST_ALIKE or at == last[shapes[at]])
 
     def _spend(self, shape: bytes, found: list[Event], file: str) -> None:
         telling = any(event.role not in (Role.PROGRESS, Role.UNRECOGNISED, Role.HARMLESS) for event in found)
-        self._spent[hash(shape)] += (len(found) if telling else _MISS_COST) * (1 + len(shape) // _LINE_BYTES)
-        if self._spent[hash(shape)] >= MOST_ALIKE and telling and found[0].role not in ASIDES:
+        form = _form(shape)
+        self._spent[form] += (len(found) if telling else _MISS_COST) * (1 + len(shape) // _LINE_BYTES)
+        if self._spent[form] >= MOST_ALIKE and telling and found[0].role not in ASIDES:
             self._thin(found[0], file)
 
     def _thin(self, event: Event, file: str) -> None:
         self.logs.thinned |= event.role in (Role.WAITED, Role.LOST)
         self.logs.note(file, "a message repeats so often that some of its copies were passed over")
 
-    def _read_line(self, file: str, line: int, pieces: list[bytes]) -> list[Event]:
+    def _read_line(self, file: str, line: int, pieces: list[bytes], pasted: bool) -> list[Event]:
         text, *following = (piece.decode(errors="replace").rstrip() for piece in pieces)
         parts = list(messages(text))
+        wide = pasted and len(text) >= _NARROWEST_TERMINAL
         found: list[Event] = []
         for message in parts:
             wrapped = _wrapped(message, following) if message is parts[-1] else []
-            for event in events_in(message, wrapped, file, line, next(self._order)):
+            for event in events_in(message, wrapped, wide, file, line, next(self._order)):
                 self._keep(event)
                 found.append(event)
         return found
@@ -134,6 +146,11 @@ class _Scanner:
                 del late[len(late) // 2]
                 self._thin(event, event.file)
             late.append(event)
+
+
+def _form(shape: bytes) -> int:
+    """The same for skeletons that differ only in spacing, as a progress bar's do."""
+    return hash(tuple(shape.split()))
 
 
 def _wrapped(message: Message, following: list[str]) -> list[str]:

@@ -16,6 +16,9 @@ from preflight.model.text import clipped, counted
 _UNEVEN = ("SEND", "RECV", "ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER")
 """Operations whose size may rightly differ between ranks."""
 _FIRST_COLLECTIVES = 3
+_EVERYONE_WAITED = (
+    "Every rank timed out or lost a peer, so none stands out: they waited in different places, or no data moved."
+)
 _STALL_FIX = (
     "While it hangs, run `py-spy dump --pid PID` on the rank that is not in a collective.\n"
     "Check the dataloader's budget of memory, /dev/shm and cores, and any work that only one rank does."
@@ -74,7 +77,9 @@ def stall(job: Job) -> Verdict | None:
         culprits = [Who(rank=rank, host=job.hosts.get(rank)) for rank in ranks]
         return replace(verdict, message=f"{waited} waiting for {rank_list(ranks)}, {reason}.", culprits=culprits)
     if job.world and not _silent(job):
-        return _everyone_waited(timeouts)
+        return _undecided(timeouts, _EVERYONE_WAITED)
+    if _in_first_exchange(timeouts):
+        return _undecided(timeouts, f"{waited} in DDP's first collective: no data moved, or a rank was late.")
     return replace(verdict, confidence="possible", message=f"{waited}, which marks a victim. {_who_is_left(job)}")
 
 
@@ -129,14 +134,20 @@ def _sole_silent_rank(job: Job) -> int | None:
     return silent.pop() if whole else None
 
 
-def _everyone_waited(timeouts: list[Event]) -> Verdict:
+def _in_first_exchange(timeouts: list[Event]) -> bool:
+    """DDP starts with an all-gather. The ranks have met by then, so a broken path is likelier than a stall."""
+    calls = {(event.number("seq"), event.fields["op"]) for event in timeouts if "op" in event.fields}
+    return calls == {(1, "ALLGATHER")}
+
+
+def _undecided(timeouts: list[Event], message: str) -> Verdict:
     early = all((event.number("seq") or 0) <= _FIRST_COLLECTIVES for event in timeouts)
     paths = [Cause.P2P_BROKEN, Cause.PEER_UNREACHABLE, Cause.MTU_MISMATCH] if early else [Cause.IB_ERROR]
     others = [Cause.COLLECTIVE_MISMATCH, Cause.RANK_STALLED]
     return Verdict(
         Cause.UNKNOWN,
         "undecided",
-        "Every rank timed out or lost a peer, so none stands out: they waited in different places, or no data moved.",
+        message,
         timeouts,
         also=[*paths, *others] if early else [*others, *paths],
         fix="Run with TORCH_DISTRIBUTED_DEBUG=DETAIL to compare the calls, and with NCCL_DEBUG=WARN for the network.",

@@ -94,6 +94,12 @@ CASES = {
         [5],
     ),
     "everyone waited": (log("world_size=2", watchdog(0, seq=1), watchdog(1, seq=1)), "unknown", []),
+    "DDP's first collective": (log(watchdog(1, seq=1, op="ALLGATHER")), "unknown", []),
+    "a task that is a launcher outlives its workers": (
+        log("3: Killing subprocess 10", "3: ['python'] exits with return code = -9"),
+        "host-oom",
+        [],
+    ),
     "rank 0 is late": (KEY_TIMEOUT, "rank-stalled", [0]),
     "a loss printed just before the timeout": (
         log("world_size=3", f"[rank1]: {PEER_CLOSED}", f"[rank0]: {GLOO_TIMEOUT}"),
@@ -164,6 +170,13 @@ SURVIVED = {
     ),
     "the store closing at the end": log("Training completed.", "[W] recvValue failed on SocketImpl(fd=3)"),
     "connections closing at the end": log(closed_by(0, 10), closed_by(1, 11), closed_by(0, 11)),
+    "one rank closing first at the end": log(
+        closed_by(0, 10), closed_by(0, 11), nccl("gpu1", "NCCL INFO comm 0x1 rank 0 nranks 2 - Destroy COMPLETE")
+    ),
+    "a retry, then a progress bar": log(NO_NAME, "Epoch 0:  10%|#   | 10/100"),
+    "an error in a finaliser": log(
+        "Traceback (most recent call last):", '  File "util.py", line 9, in _run_finalizers', "OSError: busy"
+    ),
     "a log handler that prints twice": log(*JOINS, "All distributed processes registered."),
 }
 

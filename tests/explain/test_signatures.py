@@ -72,6 +72,27 @@ MESSAGES = [
     ("time-limit", "=>> PBS: job killed: walltime 3620 exceeded limit 3600"),
     ("launcher-hangup", "torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 1"),
     ("interrupted", "slurmstepd: error: *** JOB 4 ON gpu1 CANCELLED AT 2025-03-01T12:00:00 DUE TO PREEMPTION ***"),
+    ("host-oom", "RuntimeError: DataLoader worker (pid ...) is killed by signal: Killed"),
+    ("host-oom", "ERROR:torch.distributed.elastic.multiprocessing.api:failed (exitcode: -9)"),
+    ("host-oom", "train: 12%|#   | 6/50 [00:09<01:06, 1.5s/it, loss=2.1]Killed"),
+    ("host-oom", "[2]+  Killed                  python train.py"),
+    ("fd-limit", "OSError: [Errno xx] received xx items of ancdata"),
+    ("gpu-ordinal", "    return self.parallel_devices[self.local_rank]\nIndexError: list index out of range"),
+    ("gpu-missing", "MisconfigurationException: You requested gpu: [0, 1]\n But your machine only has: []"),
+    ("gpu-arch-unsupported", "RuntimeError: this kernel only supports Hopper GPUs"),
+    ("driver-mismatch", "ImportError: libkernels.so: undefined symbol: cuTensorMapEncodeTiled"),
+    ("fabric-manager", "NCCL INFO transport/nvls.cc:90 -> 1\nncclUnhandledCudaError: Call to CUDA function failed."),
+    ("p2p-broken", "transport/p2p.cc:277 NCCL WARN Cuda failure 101 'invalid device ordinal'"),
+    ("ib-error", "NCCL WARN NET/OFI Unable to post a receive buffer. RC: -5"),
+    ("wrong-interface", "NCCL INFO Bootstrap : Using lo:127.0.0.1<0>\nNCCL INFO bootstrap.cc:90 -> 2"),
+    ("world-size-mismatch", "ValueError: the number of nodes configured in SLURM `--nodes=3` does not match."),
+    ("master-unreachable", "    return TCPStore(\nTimeoutError: [Errno 110] Connection timed out"),
+    ("rank-missing", 'File "api.py", line 9, in _share_and_gather\nRuntimeError: Socket Timeout'),
+    ("env-invalid", "size = int(os.environ['WORLD_SIZE'])\nValueError: invalid literal for int() with base 10: ''"),
+    ("rank-crashed", "size = int(os.environ['WORLD_SIZE'])\n\n\n\n\nValueError: something else"),
+    ("rank-crashed", "TypeError: train() missing 1 required positional argument: 'world_size'"),
+    ("launcher-hangup", "RuntimeError: DataLoader worker (pid 41) is killed by signal: Hangup."),
+    ("unknown", "RuntimeError: DataLoader worker (pid 41) is killed by signal: Terminated."),
     ("slow-link", "FAIL slow-link on gpu[1-2] (ranks 0-7)"),
     ("unknown", "NCCL WARN socketStartConnect: Connect to 172.31.4.9<4000> failed : No route to host"),
     ("unknown", "torch.distributed.elastic.multiprocessing.api.SignalException: Process 77 got signal: 15"),
@@ -92,6 +113,10 @@ HEALTHY = [
     "W bfc_allocator.cc:242] Allocator (GPU_0_bfc) ran out of memory trying to allocate 0B. This is not a failure",
     "NVRM: Xid (PCI:0000:01:00): 149, NETIR Nonfatal XC0",
     "pcieport 0000:00:03.0: PCIe Bus Error: severity=Corrected",
+    "RuntimeWarning: numpy.ufunc size changed, may indicate binary incompatibility.",
+    "WARNING: this kernel only supports Ampere GPUs, using the slow path",
+    "WARNING Failed to import from ext._C with ImportError('libcuda.so.1: cannot open shared object file')",
+    nccl("gpu1", "NCCL WARN NET/OFI Failed to initialize rdma protocol"),
     "epoch 3 validation error: 0.12",
     "Error: 0.12",
     '    raise RuntimeError("CUDA out of memory")',
@@ -149,6 +174,10 @@ def test_signatures_are_complete():
 
 def test_choices_multiply():
     assert [phrase.text for phrase in wordings("{a|b} x{|y}")] == ["a x", "a xy", "b x", "b xy"]
+
+
+def test_a_phrase_may_end_inside_a_word():
+    assert next(matches("libtorch_cuda.so: undefined symbol: ncclCommSplit")).signature.id == "nccl-symbol"
 
 
 def test_a_number_in_a_phrase_is_whole():

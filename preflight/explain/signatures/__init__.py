@@ -65,6 +65,7 @@ class Signature:
     blames: Literal["process", "host", "nobody"] = "process"
     survivable: bool = False
     generic: bool = False
+    raises: bool = False
     fix: str = ""
     explains: tuple[str, ...] = ()
     signals: tuple[str, ...] = ()
@@ -135,10 +136,14 @@ def matches(message: str) -> Iterator[Match]:
         if signature is last or not (found := phrase.pattern.search(message)):
             continue
         last = signature
-        # NCCL reports at INFO level the failures that it works round.
-        worked_round = signature.role is Role.FAULT and "NCCL INFO" in message[: found.end()]
+        worked_round = signature.role is Role.FAULT and _at_info_level(message[: found.end()])
         if not worked_round and not any(veto.pattern.search(message) for veto in signature.unless):
             yield Match(signature, found.groupdict(), found.start())
+
+
+def _at_info_level(text: str) -> bool:
+    """NCCL reports at INFO level the failures that it works round. Another message may have been glued to that one."""
+    return text.rfind("NCCL INFO") > max(text.rfind("WARN"), text.rfind("Error: "))
 
 
 def recognise(text: str) -> Recognised | None:
