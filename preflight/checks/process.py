@@ -99,15 +99,19 @@ def _loss(loss: Loss) -> Finding:
     return stopped(loss.how, loss.stage, loss.step, loss.silent_s, blaming([loss.seat]))
 
 
-def leader_cut_off(stage: str, leader: Seat, others: Sequence[Seat]) -> Finding:
-    """Several hosts do not freeze in the same instant."""
-    hosts = host_ranges(seat.host for seat in others)
-    return _alive(stage).failed(
+def cut_off(stage: str, leader: Seat, others: Sequence[Seat], losses: Sequence[Loss]) -> list[Finding]:
+    """Several hosts do not freeze in the same instant, so if all the others seem to, they are not to blame."""
+    remote = {seat for seat in others if seat.node != leader.node} if losses else set()
+    if len({seat.node for seat in remote}) < 2 or not remote <= {loss.seat for loss in losses if loss.how == "silent"}:
+        return []
+    hosts = host_ranges(seat.host for seat in remote)
+    finding = _alive(stage).failed(
         Cause.PEER_UNREACHABLE,
         f"Every other host ({hosts}) fell silent at once, so the fault is probably this host's network.",
         fix=f"Check the network link of {leader.host}.",
         candidates=[f"the network link of {leader.host}", "the switch between the hosts"],
     )
+    return [finding]
 
 
 def store_unreachable(stage: str, store: str, here: str, there: str) -> Finding:

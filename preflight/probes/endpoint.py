@@ -65,11 +65,13 @@ def is_local(address: str) -> bool:
     return True
 
 
-def listener(port: int = 0) -> socket.socket:
-    """Listen on every address, of both families where the host has them."""
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=1024)
-    return socket.create_server(("", port), backlog=1024)
+def listener(port: int = 0, segment_bytes: int = 0) -> socket.socket:
+    """Listen on every address, of both families where the host has them. `segment_bytes` limits both directions."""
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    server = socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment_bytes)
+    return server
 
 
 def refusal(error: OSError) -> Refusal:

@@ -6,11 +6,13 @@ from typing import Any
 
 from preflight.model.launch import FileAddress, TcpAddress
 from preflight.model.report import Backend
-from preflight.probes.endpoint import without_dns
+from preflight.probes.endpoint import listener, without_dns
 
 # Deadlines are kept by the processes above, which can tell who is stuck. torch's own must never fire first:
 # NCCL's would abort the process, and gloo's would make every waiting rank raise.
 _NEVER = timedelta(days=7)
+_SMALL_SEGMENT_BYTES = 1100
+"""So that tasks can still meet across an MTU black hole, and go on to find it."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,15 @@ class Ticket:
 
 
 def serve_store(port: int) -> Any:
-    """Host a TCP store on every address of this host. Port 0 takes a free one."""
+    """Host a TCP store on every address of this host. Port 0 takes a free one. Raises OSError if it is taken."""
     from torch.distributed import TCPStore
 
+    server = listener(port, _SMALL_SEGMENT_BYTES)
+    port = server.getsockname()[1]
     with without_dns():
-        return TCPStore("127.0.0.1", port, is_master=True, timeout=_NEVER, wait_for_workers=False)
+        return TCPStore(
+            "127.0.0.1", port, is_master=True, timeout=_NEVER, wait_for_workers=False, master_listen_fd=server.detach()
+        )
 
 
 def open_store(address: TcpAddress | FileAddress) -> Any:

@@ -13,6 +13,7 @@ from preflight.probes import endpoint
 from preflight.probes.group import open_store
 from preflight.runtime import wire
 from preflight.runtime.meeting import SIGN_KEY, Meeting, Sign, read_sign, run_prefix
+from preflight.runtime.piecewise import Piecewise
 from preflight.runtime.processes import in_background
 from preflight.runtime.pulse import LEADER_KEY
 from preflight.runtime.store import Store, peek
@@ -108,7 +109,8 @@ class Dialler:
                 return None
         assert seen[0]
         self.sign = seen[0]
-        store = Store(client, open_store(address), self._prefix(self.sign), self._op_timeout)
+        quick, waiting = (Piecewise(each) if address.agent else each for each in (client, open_store(address)))
+        store = Store(quick, waiting, self._prefix(self.sign), self._op_timeout)
         name = endpoint_text(self._address.host, attempt.port)
         return Meeting(store, address, name, leads, close=partial(in_background, partial(client.delete_key, pointer)))
 

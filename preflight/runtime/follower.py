@@ -37,9 +37,7 @@ class Follower(Team):
     def arrive(self, arrival: Arrival, deadline: float) -> tuple[Answer, bytes] | None:
         """Take part in the roll call, which is round 0. None if no leader has shown itself by the deadline."""
         try:
-            self._pulse.post()
-            self._pulse.start(self._listen)
-            self._uplink.on_stop = self._last_words
+            self._pulse.start(self._listen, self._last_words)
             last = {"full": b"1"} if self._number >= arrival.world - 1 else {}
             return self._round_trip({f"roll/{self._number}": wire.encode(arrival)} | last, "roll call", deadline)
         except StoreLost as lost:
@@ -55,9 +53,7 @@ class Follower(Team):
         return self._round in (self._pulse.beat.alarm, self._vitals and self._vitals.beat.alarm)
 
     def raise_alarm(self) -> None:
-        if not self.alarmed:
-            self._pulse.beat.alarm = self._round
-            self._pulse.hurry()
+        self._pulse.raise_alarm(self._round)
 
     def exchange(self, seat: Seat, post: Post, rule: Rule) -> tuple[Answer, bytes]:
         try:
@@ -141,7 +137,6 @@ class Follower(Team):
 
     def rest(self) -> None:
         self._pulse.stop()
-        self._uplink.on_stop = lambda stop: 0
 
     def part(self) -> None:
         """Leave only once the leader has, or the training that follows would connect to a dying store."""

@@ -67,7 +67,9 @@ class Pulse:
         self._wake = threading.Event()
         self._running = True
 
-    def start(self, listen: Callable[[], None]) -> None:
+    def start(self, listen: Callable[[], None], last_words: Callable[[Stop], float]) -> None:
+        self.post()
+        self._uplink.on_stop = last_words
         in_background(lambda: self._run(listen))
 
     def _run(self, listen: Callable[[], None]) -> None:
@@ -90,9 +92,12 @@ class Pulse:
         if self._running:
             self._store.put(self._key, wire.encode(self.beat))
 
-    def hurry(self) -> None:
-        self._wake.set()
+    def raise_alarm(self, round_: int) -> None:
+        if self.beat.alarm != round_:
+            self.beat.alarm = round_
+            self._wake.set()
 
     def stop(self) -> None:
         self._running = False
+        self._uplink.on_stop = lambda stop: 0
         self._wake.set()

@@ -177,7 +177,9 @@ class Task:
 
     def ask(self, fact: F, judge: Callable[[list[tuple[Seat, F]]], Ruling[T]], reply: type[T]) -> T:
         """Like `compare`, and returns the leader's reply to this task."""
-        return wire.decode(reply, self._exchange(fact, judge)[1])
+        if not (data := self._exchange(fact, judge)[1]):  # The leader has given this task up as lost.
+            raise StageAborted
+        return wire.decode(reply, data)
 
     def close_stage(self) -> None:
         """Wait until every task has left the stage, so that all know the same failures."""

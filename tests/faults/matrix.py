@@ -64,6 +64,11 @@ def private_folder(lab):
         lab.mount_tmpfs(host, lab.folder / "meet")
 
 
+def lock_path(lab):
+    (lab.folder / "meet").mkdir()
+    lab.start(1, ["flock", lab.folder / "meet/store", "sleep", 600])
+
+
 def down_interface(lab):
     lab.sh(1, "ip link add eth1 type veth peer name far; ip addr add 10.73.0.11/24 dev eth1")
 
@@ -133,6 +138,7 @@ FAULTS = [
         flags=FILE,
         says="rm ",
     ),
+    Fault("the file:// path is locked", "store-not-shared", set(), arrange=lock_path, flags=FILE, says="in use"),
     # Interfaces
     Fault(
         "no such interface",
@@ -245,6 +251,7 @@ FAULTS = [
     Fault("a whole task is frozen", "rank-stalled", {1}, "op", sabotage={1: ("task:SIGSTOP", ALL_REDUCE)}),
     Fault("rank 0's whole task is frozen", "rank-stalled", {0}, "op", sabotage={0: ("task:SIGSTOP", ALL_REDUCE)}),
     Fault("only a supervisor is frozen", "rank-stalled", {2}, "op", sabotage={2: ("top:SIGSTOP", ADDRESSES)}),
+    Fault("the master's link drops mid-run", "peer-unreachable", set(), "op", sabotage={0: ("unplug", ALL_REDUCE)}),
     Fault("a rank sends wrong values", "wrong-result", {1}, sabotage={1: ("corrupt-input", ALL_REDUCE)}),
     Fault("a rank computes wrong sums", "wrong-result", {2}, sabotage={2: ("corrupt-output", ALL_REDUCE)}),
 ]

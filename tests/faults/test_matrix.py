@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 
 from tests.faults.matrix import ALL_REDUCE, FAULTS, mistakes, run_preflight, sabotaged
 from tests.lab.hosts import Lab
-from tests.lab.job import findings, summary
+from tests.lab.job import findings, rank_reports, summary
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
@@ -21,3 +23,16 @@ def test_a_wrong_sum_within_one_node_is_traced_to_its_rank():
         assert [task.finish().code for task in tasks] == [1, 1]
         (failure,) = findings(summary(lab.folder), "fail")
     assert (failure["cause"], failure["ranks"], failure["hosts"]) == ("wrong-result", [4], ["h1"])
+
+
+def test_an_mtu_black_hole_is_found_through_torchruns_own_store():
+    with Lab(3, mtu=9000) as lab:
+        lab.black_hole(2, 1500)
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 3, "--master-addr", "h0"]
+        flags = ["-m", "preflight", "--op-timeout", 6, "--report-dir", lab.folder]
+        for agent in [lab.start(host, [*torchrun, "--node-rank", host, *flags]) for host in range(3)]:
+            assert agent.finish().code == 1
+        failures = [findings(report, "fail") for report in rank_reports(lab.folder)]
+    assert [[(found["cause"], found["hosts"]) for found in each] for each in failures] == [
+        [("mtu-mismatch", ["h2"])]
+    ] * 3

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.lab.job import PREFLIGHT, Process, clean_env, findings, free_port, rank_reports, run, summary
+from tests.lab.job import PREFLIGHT, Process, clean_env, findings, free_port, need, rank_reports, run, summary
 
 QUICK = ["--backend", "gloo", "--max-bytes", "4K"]
 
@@ -75,6 +75,16 @@ def test_strict_fails_every_task_for_one_tasks_warning_and_report_only_exits_0(t
     assert [process.finish().code for process in started] == [0, 0]
     assert [report["verdict"] for report in rank_reports(tmp_path)] == ["fail", "fail"]
     assert not findings(summary(tmp_path), "fail")
+
+
+def test_an_ordinary_user_in_a_read_only_folder_gets_the_verdict():
+    need("setpriv", root=True)
+    # It may read anything, because the Python under test may be in root's home. It may write nothing more than usual.
+    reader = ["--inh-caps", "+dac_read_search", "--ambient-caps", "+dac_read_search"]
+    nobody = ["setpriv", "--reuid", 65534, "--regid", 65534, "--clear-groups", *reader]
+    result = run([*nobody, *PREFLIGHT, *QUICK, "--nproc-per-node", 2], cwd="/usr")
+    assert result.code == 0, result.text
+    assert "PASSED" in result.out and "Permission denied" in result.err
 
 
 def test_a_terminal_sees_progress_and_colour(tmp_path):

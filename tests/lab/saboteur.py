@@ -8,6 +8,7 @@ import importlib
 import os
 import runpy
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -42,6 +43,8 @@ def strike(how, real, *args, **kwargs):
     elif kind == "top":
         os.kill(os.getsid(0), signal.Signals[detail])
         time.sleep(0.5)
+    elif kind == "unplug":
+        subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
     elif kind == "raise":
         raise RuntimeError(detail)
     elif kind == "hang" or (kind == "hang-with-peers" and torch.distributed.get_world_size() > 1):

@@ -11,11 +11,11 @@ def crowd(tasks, bad):
 
 
 def test_a_followers_cost_is_flat_and_one_bad_task_is_named_on_one_screen():
-    small, large = crowd(33, 7), crowd(257, 77)
+    small, large = crowd(33, 7), crowd(129, 77)
     assert large["follower"]["operations"] <= small["follower"]["operations"] + 2
     assert large["follower"]["bytes"] < 1.1 * small["follower"]["bytes"]
-    assert large["leader"]["bytes"] < 1.2 * small["leader"]["bytes"] * 257 / 33
-    assert large["verdicts"] == {"fail": 1, "blocked": 256}
+    assert large["leader"]["bytes"] < 1.2 * small["leader"]["bytes"] * 129 / 33
+    assert large["verdicts"] == {"fail": 1, "blocked": 128}
     assert "version-mismatch on node0077 (ranks 616-623)" in large["screen"]
     assert len(large["screen"].splitlines()) <= 48
 

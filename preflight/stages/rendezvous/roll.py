@@ -123,7 +123,7 @@ class RollCall:
         )
         members = dict(zip(arrivals, zip(arrivals.values(), taken.seats, strict=True), strict=True))
         del members[0]
-        leader.admit(own.seat, members, taken.whole, Ruling(findings, [wire.encode(other) for other in others]))
+        leader.admit(members, taken.whole, Ruling(findings, [wire.encode(other) for other in others]))
         task.ledger.roster = [(rank, seat.host) for seat in taken.seats for rank in seat.ranks]
         task.ledger.absent = taken.absent
         task.team = leader

@@ -79,7 +79,6 @@ def _host(call: RollCall, address: TcpAddress, ports: tuple[int, ...]) -> Any:
     problem = ""
     for port in ports:
         try:
-            endpoint.listener(port).close()
             server = serve_store(port)
         except (OSError, RuntimeError) as error:
             problem = getattr(error, "strerror", None) or "in use"
