@@ -8,7 +8,7 @@ from tests.faults.matrix import FAULTS, Fault, mistakes, run_preflight, start
 from tests.lab.hosts import Lab
 from tests.lab.job import ROOT
 
-TIMEOUTS = {"join": 6, "op": 5, None: 0}
+TIMEOUTS = {"join": 4, "op": 3, None: 0}
 SMOKE_CAP_S = 60
 
 
@@ -36,26 +36,30 @@ def smoke_outcome(fault):
     return "hangs" if None in codes else "fails" if any(codes) else "passes"
 
 
+def judge(fault, ready_s):
+    """Whether the verdict is right, and its cells of the table."""
+    timeouts = (TIMEOUTS["join"] if fault.waits == "join" else 60, TIMEOUTS["op"] if fault.waits == "op" else 30)
+    outcomes = run_preflight(fault, *timeouts)
+    past_s, wrong = last_exit_s(outcomes) - ready_s - TIMEOUTS[fault.waits], mistakes(fault, outcomes)
+    blamed = ", ".join(f"h{host}" for host in sorted(fault.culprits)) or "candidates only"
+    blamed = f"WRONG: {wrong[0]}" if wrong else blamed
+    cells = f"| {fault.name} | `{fault.cause}` | {blamed} | {fault.waits or 'none'} | {past_s:.1f} |"
+    print(cells, file=sys.stderr, flush=True)
+    return not wrong, cells
+
+
 def main(words):
     faults = [fault for fault in FAULTS if not words or any(word in fault.name for word in words)]
+    ready = {hosts: start_up_s(hosts) for hosts in {fault.hosts for fault in faults}}
+    verdicts = [judge(fault, ready[fault.hosts]) for fault in faults]
     with ThreadPoolExecutor(6) as pool:  # Mostly waiting, and not timed.
         smoke = list(pool.map(smoke_outcome, faults))
-    ready = {hosts: start_up_s(hosts) for hosts in {fault.hosts for fault in faults}}
     print("| Fault | Cause | Blamed | Timeout | Verdict, s past it | Smoke test |\n|---|---|---|---|---|---|")
-    wrong = 0
-    for fault, baseline in zip(faults, smoke, strict=True):
-        timeouts = (TIMEOUTS["join"] if fault.waits == "join" else 60, TIMEOUTS["op"] if fault.waits == "op" else 30)
-        outcomes = run_preflight(fault, *timeouts)
-        past_s = last_exit_s(outcomes) - ready[fault.hosts] - TIMEOUTS[fault.waits]
-        blamed = ", ".join(f"h{host}" for host in sorted(fault.culprits)) or "candidates only"
-        if found := mistakes(fault, outcomes):
-            wrong, blamed = wrong + 1, f"WRONG: {found[0]}"
-        print(
-            f"| {fault.name} | `{fault.cause}` | {blamed} | {fault.waits or 'none'} | {past_s:.1f} | {baseline} |",
-            flush=True,
-        )
-    print(f"\n{len(faults) - wrong} of {len(faults)} verdicts are right.")
-    return bool(wrong)
+    for (_, cells), baseline in zip(verdicts, smoke, strict=True):
+        print(cells, baseline, "|")
+    right = sum(right for right, _ in verdicts)
+    print(f"\n{right} of {len(faults)} verdicts are right.")
+    return right < len(faults)
 
 
 if __name__ == "__main__":

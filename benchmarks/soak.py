@@ -28,7 +28,7 @@ def healthy(runs=50):
                 hog.finish(0)
             if any(result.code != 0 for result in results):
                 failed += 1
-                print(results[0].text)
+                print(results[0].text, *(log.read_text() for log in lab.folder.glob("*.log")), flush=True)
             warned += any(found["check"].startswith("interface") for found in findings(summary(lab.folder), "warn"))
     print(f"healthy four-host runs: {failed} of {runs} failed, {warned} warned about the network")
 

@@ -17,8 +17,6 @@ class Attempt:
     """`silent`: it accepts connections and says nothing. `foreign`: a store, but not this run's."""
     port: int
     address: str = ""
-    local: bool = False
-    """The address is one of this host's own."""
     detail: str = ""
 
 

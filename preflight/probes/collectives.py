@@ -33,7 +33,7 @@ def pattern(ranks: Any, size: int) -> Any:
 def iterations_for(plan: Plan, estimate_s: float, spent_s: float, sizes_left: int) -> int:
     """Half of what is left of the budget is shared among the sizes to come. The rest is for checking them."""
     share_s = (plan.budget_s - spent_s) / (2 * sizes_left)
-    return max(1, min(plan.iterations, int(share_s / max(estimate_s, 1e-9))))
+    return min(plan.iterations, max(2, int(share_s / max(estimate_s, 1e-9))))
 
 
 class _Device:

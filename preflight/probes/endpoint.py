@@ -3,10 +3,10 @@
 import contextlib
 import ctypes
 import errno
-import ipaddress
 import socket
 import struct
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -27,10 +27,17 @@ def resolve(host: str) -> list[str]:
 
 def look_up_backwards(address: str) -> None:
     """Make the reverse look-up that torch makes when it connects to a store. Only its duration matters."""
-    if ipaddress.ip_address(address).is_loopback:
-        return
     with contextlib.suppress(OSError):
         socket.getnameinfo((address if ":" in address else f"::ffff:{address}", 0), 0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "__res_init"):
+        return None
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int * 2)  # The struct begins: int retrans, retry
+    return libc
 
 
 @contextlib.contextmanager
@@ -40,14 +47,11 @@ def without_dns() -> Iterator[None]:
     TCPStore looks up the name of each new connection, only to log it. With a silent name server that takes 10 s,
     and would use up the timeouts of a job that works.
     """
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "__res_init"):
+    if not (libc := _glibc()):
         yield
         return
-    libc["__res_init"]()
-    resolver_state = libc["__res_state"]
-    resolver_state.restype = ctypes.POINTER(ctypes.c_int * 2)  # struct __res_state begins: int retrans, retry
-    state = resolver_state().contents
+    libc.__res_init()
+    state = libc.__res_state().contents
     attempts, state[1] = state[1], 0
     try:
         yield
@@ -109,8 +113,7 @@ def port_holder(port: int) -> Holder | None:
 
 def connection_name(address: str, port: int) -> str:
     """One spelling for an end of a connection, whichever family reports it."""
-    parsed = ipaddress.ip_address(address.partition("%")[0])
-    return f"{getattr(parsed, 'ipv4_mapped', None) or parsed} {port}"
+    return f"{address.removeprefix('::ffff:').partition('%')[0]} {port}"
 
 
 def clients_of(port: int) -> set[str]:

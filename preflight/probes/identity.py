@@ -1,11 +1,13 @@
 """What tells this machine and its network apart from others, and where its files live."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 
+@cache
 def machine() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -13,6 +15,7 @@ def machine() -> str:
         return ""
 
 
+@cache
 def network() -> str:
     try:
         return f"{machine()}/{os.stat('/proc/self/ns/net').st_ino}"

@@ -81,7 +81,7 @@ class Dialler:
     def _try(self, port: int) -> None:
         refusals = []
         for address in self._addresses():
-            attempt = Attempt("filtered", port, address, endpoint.is_local(address))
+            attempt = Attempt("filtered", port, address)
             if self.attempts[port].result in ("resolving", "unresolved"):
                 self._record(attempt)
             answer = endpoint.knock(address, port, _KNOCK_S)

@@ -52,8 +52,8 @@ class Vitals:
 
 
 def beat_interval(tasks: int, op_timeout: float) -> float:
-    """Slower in a large job, so that the store sees at most about 500 beats a second."""
-    return min(max(0.25, tasks / 500), op_timeout / 4)
+    """Slower in a large job, so that the store sees at most about 250 beats a second."""
+    return min(max(0.25, tasks / 250), op_timeout / 4)
 
 
 class Pulse:

@@ -8,6 +8,7 @@ import ctypes
 import gc
 import json
 import multiprocessing
+import resource
 import signal
 import sys
 import threading
@@ -38,7 +39,6 @@ from preflight.runtime.uplink import Uplink
 from preflight.stages import interface, rendezvous
 from tests.lab.job import free_port
 
-GPUS = 8
 PROCESSES = 8
 KEPT = []
 """The store lives only as long as its leader's task."""
@@ -65,12 +65,18 @@ class Counted:
     def __getattr__(self, name):
         def call(*args):
             result = getattr(self._client, name)(*args)
-            if "/beat/" not in str(args[0] if isinstance(args[0], str) else args[0][:1]):
+            if "/beat/" not in (args[0] if isinstance(args[0], str) else args[0][0]):
                 values = [value for part in (*args, result) for value in (part if isinstance(part, list) else [part])]
-                self.counts.update(operations=1, bytes=sum(len(v) for v in values if isinstance(v, str | bytes)))
+                self.counts["operations"] += 1
+                self.counts["bytes"] += sum(len(value) for value in values if isinstance(value, (str, bytes)))
             return result
 
         return call
+
+
+def gpus_for(world):
+    """Eight, unless the leader would then rightly refuse for want of descriptors."""
+    return 8 if 12 * world < resource.getrlimit(resource.RLIMIT_NOFILE)[1] else 1
 
 
 def paths(task):
@@ -79,16 +85,20 @@ def paths(task):
     interface.survey_paths(task, offer, lambda probe: Reading(gbit_per_s=20))
 
 
-def one_task(rank, world, port, bad, go):
+def one_task(rank, world, port, bad, together):
     launch = Launch("env", "crowd", rank, world, TcpAddress("127.0.0.1", port))
     task = Task(CONFIG, launch, Ledger.opened(launch, f"node{rank:04}"), Unsupervised())
-    task.has_torch, task.kit = True, Kit("nccl", ("H100",) * GPUS, {"torch": "2.4.0" if rank == bad else "2.13.0"})
+    task.has_torch, task.kit = (
+        True,
+        Kit("nccl", ("H100",) * gpus_for(world), {"torch": "2.4.0" if rank == bad else "2.13.0"}),
+    )
     task.ledger.backend = "nccl"
     KEPT.append(task)
-    go.wait()
+    together.wait()
     marks = {"start": time.time()}
     run_stage(task, Stage("rendezvous", rendezvous.run))
     marks["agreed"] = time.time()
+    together.wait()  # Or the first to agree would take the cores from the last.
     run_stage(task, Stage("interface", paths))
     marks["paths"] = time.time()
     task.team.rest()
@@ -108,13 +118,12 @@ def one_task(rank, world, port, bad, go):
 
 def some_tasks(ranks, world, port, bad, ready, results):
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # Die with the parent.
+    ctypes.CDLL(None).prctl(78, 1, 16384, 0, 0)  # Recent kernels give a process only 16 buckets for all its futexes.
     raise_open_file_limit()
-    real, go = dial.open_store, threading.Event()
+    real, together = dial.open_store, threading.Barrier(len(ranks), action=ready.wait)
     dial.open_store = lambda address: Counted(real(address))
     with ThreadPoolExecutor(len(ranks)) as pool:
-        futures = [pool.submit(one_task, rank, world, port, bad, go) for rank in ranks]
-        ready.wait()
-        go.set()
+        futures = [pool.submit(one_task, rank, world, port, bad, together) for rank in ranks]
         results.put([future.result() for future in futures])
     time.sleep(3600)
 
@@ -128,6 +137,7 @@ def main(world, bad=None):
     Finding.model_rebuild(force=True)
     Figures.model_rebuild(force=True)
     gc.disable()
+
     context, port = multiprocessing.get_context("fork"), free_port()
     shares = [[0], *(range(1 + start, world, PROCESSES) for start in range(PROCESSES))]
     ready, results = context.Barrier(len(shares)), context.Queue()
@@ -142,6 +152,7 @@ def main(world, bad=None):
         )
 
     return {
+        "ranks": world * gpus_for(world),
         "agree_s": span("start", "agreed"),
         "paths_s": span("agreed", "paths", max),
         "render_s": leader["marks"]["rendered"] - leader["marks"]["paths"],

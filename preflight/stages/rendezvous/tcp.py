@@ -50,10 +50,12 @@ def meet(call: RollCall) -> None:
     if server and dialler.sign in (call.sign, None):
         meeting = replace(meeting, leads=True, close=lambda: server)
     reached = meeting.address.host if isinstance(meeting.address, TcpAddress) else _LOOPBACK
-    backwards = in_background(lambda: endpoint.look_up_backwards(reached))
+    backwards = [] if reached == _LOOPBACK else [in_background(lambda: endpoint.look_up_backwards(reached))]
     call.attend(meeting)
     if call.admitted and not failures:
-        task.own(store.lookup_speed(address.host, dialler.resolve_s, not wait([backwards], store.SLOW_LOOKUP_S).done))
+        task.own(
+            store.lookup_speed(address.host, dialler.resolve_s, bool(wait(backwards, store.SLOW_LOOKUP_S).not_done))
+        )
         task.note(store.CONNECT.passed(f"the store at {meeting.name} answers"))
 
 
