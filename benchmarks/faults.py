@@ -4,22 +4,22 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.faults.matrix import FAULTS, Fault, mistakes, run_preflight, start
+import psutil
+
+from tests.faults.matrix import FAULTS, mistakes, run_preflight, start
 from tests.lab.hosts import Lab
 from tests.lab.job import ROOT
 
 TIMEOUTS = {"join": 4, "op": 3, None: 0}
-SMOKE_CAP_S = 60
+SMOKE_CAP_S = 75
 
 
-def last_exit_s(outcomes):
-    return max(result.seconds for result, _ in outcomes.values())
-
-
-def start_up_s(hosts):
-    """How long tasks take to be ready, which no timeout counts."""
-    idle = Fault("none", "", set(), hosts=hosts, flags={"all": ["--only", "launch"]})
-    return min(last_exit_s(run_preflight(idle, 60, 30)) for _ in range(2))
+def when_ready(tasks):
+    """When the last task has imported torch, which no timeout counts. Its runner forks the spawner straight after."""
+    for task in tasks:
+        while task.popen.poll() is None and len(psutil.Process(task.pid).children(recursive=True)) < 2:
+            time.sleep(0.02)
+    return time.monotonic()
 
 
 def smoke_outcome(fault):
@@ -36,11 +36,12 @@ def smoke_outcome(fault):
     return "hangs" if None in codes else "fails" if any(codes) else "passes"
 
 
-def judge(fault, ready_s):
+def judge(fault):
     """Whether the verdict is right, and its cells of the table."""
     timeouts = (TIMEOUTS["join"] if fault.waits == "join" else 60, TIMEOUTS["op"] if fault.waits == "op" else 30)
-    outcomes = run_preflight(fault, *timeouts)
-    past_s, wrong = last_exit_s(outcomes) - ready_s - TIMEOUTS[fault.waits], mistakes(fault, outcomes)
+    ready = []
+    outcomes = run_preflight(fault, *timeouts, on_start=lambda tasks: ready.append(when_ready(tasks)))
+    past_s, wrong = time.monotonic() - ready[0] - TIMEOUTS[fault.waits], mistakes(fault, outcomes)
     blamed = ", ".join(f"h{host}" for host in sorted(fault.culprits)) or "candidates only"
     blamed = f"WRONG: {wrong[0]}" if wrong else blamed
     cells = f"| {fault.name} | `{fault.cause}` | {blamed} | {fault.waits or 'none'} | {past_s:.1f} |"
@@ -50,9 +51,8 @@ def judge(fault, ready_s):
 
 def main(words):
     faults = [fault for fault in FAULTS if not words or any(word in fault.name for word in words)]
-    ready = {hosts: start_up_s(hosts) for hosts in {fault.hosts for fault in faults}}
-    verdicts = [judge(fault, ready[fault.hosts]) for fault in faults]
-    with ThreadPoolExecutor(6) as pool:  # Mostly waiting, and not timed.
+    verdicts = [judge(fault) for fault in faults]
+    with ThreadPoolExecutor(8) as pool:  # Mostly waiting, and not timed.
         smoke = list(pool.map(smoke_outcome, faults))
     print("| Fault | Cause | Blamed | Timeout | Verdict, s past it | Smoke test |\n|---|---|---|---|---|---|")
     for (_, cells), baseline in zip(verdicts, smoke, strict=True):

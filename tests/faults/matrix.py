@@ -277,7 +277,7 @@ def start(lab, fault, program, flags):
     }
 
 
-def run_preflight(fault, join_s, op_s):
+def run_preflight(fault, join_s, op_s, on_start=lambda tasks: None):
     """For each task that should survive: its result and its report."""
     with Lab(fault.hosts, fault.mtu) as lab:
 
@@ -286,6 +286,7 @@ def run_preflight(fault, join_s, op_s):
             return ["--report-dir", lab.folder / f"h{host}", "--join-timeout", join_s, "--op-timeout", op_s, *own]
 
         tasks = start(lab, fault, "preflight", flags)
+        on_start(tasks.values())
         results = {host: task.finish() for host, task in tasks.items() if host not in fault.victims}
         for host in fault.victims:
             tasks[host].finish(0)

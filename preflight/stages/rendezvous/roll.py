@@ -141,7 +141,8 @@ class RollCall:
                 arrivals |= {number: _as_read_now(arrival) for number, arrival in new.items()}
             present, notes = list(arrivals.values()), self.desk.notes
             missing = roll.missing_tasks(present)
-            certain = roll.contradictory(present) and time.monotonic() - last_news > _STRAGGLERS_S
+            quiet_s = _STRAGGLERS_S if len(present) < self.launch.world else _STRAGGLERS_S / 2
+            certain = roll.contradictory(present) and time.monotonic() - last_news > quiet_s
             if (
                 certain
                 or time.monotonic() > deadline
