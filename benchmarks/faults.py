@@ -1,17 +1,19 @@
 """The fault matrix, beside the smoke test's outcome, as a Markdown table: `python -m benchmarks.faults [WORD...]`."""
 
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.faults.matrix import FAULTS, mistakes, run_preflight, start
+from tests.faults.matrix import ALL_REDUCE, FAULTS, NO_SOCKET_TESTS, mistakes, run_preflight, start
 from tests.lab.hosts import Lab
 from tests.lab.job import ROOT
 
 TIMEOUTS = {"join": 4, "op": 3, None: 0}
 SMOKE_CAP_S = 75
+STARTING = threading.Lock()
 
 
 def when_ready(tasks):
@@ -22,16 +24,25 @@ def when_ready(tasks):
     return time.monotonic()
 
 
+def wait_until_idle(tasks):
+    for task in tasks:
+        while task.popen.poll() is None and psutil.Process(task.pid).cpu_percent(interval=0.5):
+            pass
+
+
 def smoke_outcome(fault):
-    if fault.flags.get("all", [""])[0] == "--init-method" or any("preflight" in f for _, f in fault.sabotage.values()):
+    # It has no options, and never calls the functions at which some faults strike.
+    points = {function for _, function in fault.sabotage.values()} - {ALL_REDUCE, "torch.__version__"}
+    if points or (fault.flags and fault.flags != NO_SOCKET_TESTS):
         return "does not apply"
     with Lab(fault.hosts, fault.mtu) as lab:
-        tasks = start(lab, fault, str(ROOT / "benchmarks/smoke.py"), lambda host: [])
+        with STARTING:  # One job at a time, so that the cap does not count its imports.
+            tasks = start(lab, fault, str(ROOT / "benchmarks/smoke.py"), lambda host: [])
+            wait_until_idle(tasks.values())
         deadline = time.monotonic() + SMOKE_CAP_S
-        codes = [
-            task.finish(max(deadline - time.monotonic(), 0)).code for h, task in tasks.items() if h not in fault.victims
-        ]
-        for host in fault.victims:
+        survivors = [task for host, task in tasks.items() if host not in fault.sabotage]
+        codes = [task.finish(max(deadline - time.monotonic(), 0)).code for task in survivors]
+        for host in fault.sabotage:
             tasks[host].finish(0)
     return "hangs" if None in codes else "fails" if any(codes) else "passes"
 
