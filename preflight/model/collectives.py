@@ -48,7 +48,6 @@ class Work:
 
     rows: tuple[SweepRow, ...] = ()
     wrong: WrongSum | None = None
-    buffer_bytes: int = 0
 
 
 @dataclass(frozen=True)

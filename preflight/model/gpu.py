@@ -9,7 +9,6 @@ SWITCH = "switch"
 
 
 class NvmlCode(IntEnum):
-    DRIVER_NOT_LOADED = 9
     LIBRARY_NOT_FOUND = 12
     GPU_IS_LOST = 15
     RESET_REQUIRED = 16

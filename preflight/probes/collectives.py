@@ -160,4 +160,4 @@ def work_in_group(
         rank.verify(buffer[:PERIOD])
         mark("destroy the second group", waiting=True)
         group.leave(store, member.size)
-    return Work(rows, rank.wrong, sizes[-1])
+    return Work(rows, rank.wrong)
