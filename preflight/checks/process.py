@@ -7,7 +7,7 @@ from preflight.model.causes import Cause
 from preflight.model.findings import STAGE_NAMES, Check, Finding
 from preflight.model.job import Seat, blaming
 from preflight.model.liveness import Loss, Stop
-from preflight.model.text import host_ranges, signal_name
+from preflight.model.text import exit_text, host_ranges, signal_name
 
 ALIVE = {
     stage: Check(f"{stage}.process", "Did every process last through this stage?", vital=True) for stage in STAGE_NAMES
@@ -52,8 +52,8 @@ def left_behind(stage: str, pids: Sequence[int]) -> Finding:
 
 
 def runner_died(stage: str, step: str, exit_code: int, blame: dict[str, Any]) -> Finding:
-    how = f"died of {signal_name(-exit_code)}" if exit_code < 0 else f"exited with code {exit_code}"
-    return _alive(stage).failed(Cause.RANK_CRASHED, f"The task {how} during '{step}'.", step=step, **blame)
+    message = f"The task {exit_text(exit_code)} during '{step}'."
+    return _alive(stage).failed(Cause.RANK_CRASHED, message, step=step, **blame)
 
 
 def stopped(stop: Stop, stage: str, step: str, seconds: float, blame: dict[str, Any]) -> Finding:
@@ -86,7 +86,8 @@ def _loss(loss: Loss) -> Finding:
         message = f"The task vanished with no last words, as after SIGKILL or a crash. It was last seen {during}."
         return check.failed(Cause.RANK_CRASHED, message, fix=_KILLED_FIX, **details)
     if loss.how == "garbled":
-        return check.failed(Cause.VERSION_MISMATCH, "The task sent data that the leader cannot read.", **details)
+        message = "The leader and another task cannot read each other's messages, as when their preflights differ."
+        return check.failed(Cause.VERSION_MISMATCH, message, **details)
     if loss.how == "silent":
         message = f"The task fell silent: it is frozen, or cut off from the network. It was last seen {during}."
         return check.failed(Cause.RANK_STALLED, message, silent_s=round(loss.silent_s, 1), **details)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from preflight.model.text import signal_name
+from preflight.model.text import exit_text
 
 T = TypeVar("T")
 
@@ -28,8 +28,7 @@ class Ending:
         if self.how == "raised":
             return f"raised {self.error} during '{self.step}'"
         if self.how == "died":
-            code = self.exit_code or 0
-            return f"{f'died of {signal_name(-code)}' if code < 0 else f'exited with code {code}'} during '{self.step}'"
+            return f"{exit_text(self.exit_code or 0)} during '{self.step}'"
         state = "was stopped (SIGSTOP or a debugger)" if self.stopped else f"made no progress for {self.idle_s:.0f} s"
         return f"{state} during '{self.step}'"
 

@@ -37,6 +37,11 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def exit_text(code: int) -> str:
+    """-11 -> "died of SIGSEGV"."""
+    return f"died of {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+
+
 def number_ranges(numbers: Iterable[int], width: int = 0) -> str:
     """0, 1, 2, 5 -> "0-2,5"."""
     runs: list[list[int]] = []

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import psutil
 
 from preflight.model.outcome import Ending, Outcome
-from preflight.probes.progress import Mark, Partial
+from preflight.probes.progress import Litter, Mark, Partial
 from preflight.runtime.processes import wait_readable
 from preflight.runtime.spawner import Call, Raised, Returned, Spawner
 
@@ -24,6 +24,7 @@ class _Worker(Generic[T]):
         self.number, self.channel = spawner.start(call)
         self.mark = Mark(call.function.__name__.strip("_").replace("_", " "))
         self.outcome: Outcome[T] | None = None
+        self.litter: set[str] = set()
         self._marked_at = time.monotonic()
         self._partial: list[Any] = []
 
@@ -34,6 +35,8 @@ class _Worker(Generic[T]):
                 self.mark, self._marked_at = message, time.monotonic()
             elif isinstance(message, Partial):
                 self._partial.append(message.value)
+            elif isinstance(message, Litter):
+                self.litter.add(message.path)
             elif isinstance(message, Returned):
                 self.outcome = Outcome(message.value, partial=tuple(self._partial))
             elif isinstance(message, Raised):
@@ -76,6 +79,10 @@ class Crew(Generic[T]):
     @property
     def troubled(self) -> bool:
         return any(worker.outcome and worker.outcome.ending for worker in self._workers)
+
+    @property
+    def litter(self) -> set[str]:
+        return {path for worker in self._workers for path in worker.litter}
 
     def watch(self, seconds: float) -> None:
         """Wait for news, for at most this long."""

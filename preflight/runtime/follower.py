@@ -80,6 +80,8 @@ class Follower(Team):
         try:
             answer = wire.decode(Answer, data)
         except ValueError:
+            self._pulse.sign_off("garbled")  # Or the leader would take this task's exit for a crash.
+            self.rest()
             raise TeamLost(*self._blame_leader("garbled")) from None
         if self._meeting.borrowed:
             self._store.delete([f"post/{own}", f"reply/{own}"])
@@ -126,8 +128,7 @@ class Follower(Team):
 
     def _last_words(self, stop: Stop) -> float:
         with contextlib.suppress(StoreLost):
-            self._pulse.beat.stop = stop
-            self._pulse.post()
+            self._pulse.sign_off(stop)
             time.sleep(LAST_WORDS_S / 4)
             self._listen()
         if self._vitals:

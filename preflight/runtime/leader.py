@@ -163,8 +163,7 @@ class Leader(Team):
             self._ledger.findings += process.lost([loss for loss in self._watch.lost.values() if loss.how == "gone"])
             self._uplink.channel.send(self._ledger)
             self._pulse.beat.failures = self._shared([found for found in self._ledger.findings if found.fails()])
-            self._pulse.beat.stop = stop
-            self._pulse.post()
+            self._pulse.sign_off(stop)
             return 1.5 * self._pulse.interval * bool(self._arrivals)  # Until every follower has looked.
         return 0
 

@@ -27,6 +27,8 @@ class Ledger:
     figures: Figures = field(default_factory=Figures)
     agreed: bool = False
     """The leader has told this task the job's final verdict."""
+    litter: set[str] = field(default_factory=set)
+    """Files and folders that the supervisor removes, however the run ends."""
     # The rest is known only to the leader.
     roster: list[tuple[int, str]] = field(default_factory=list)
     absent: list[tuple[int, str | None]] = field(default_factory=list)

@@ -3,16 +3,18 @@
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from preflight.model.findings import Finding
-from preflight.model.liveness import Stop
+from preflight.model.liveness import How, Stop
 from preflight.runtime import wire
 from preflight.runtime.processes import in_background
 from preflight.runtime.store import Store, StoreLost
 from preflight.runtime.uplink import Uplink
 
 LEADER_KEY = "beat/leader"
+_SHORTEST_INTERVAL_S = 0.25
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Beat:
     """The round in which a worker failed, so that the rest of its group need not wait."""
     broken: int = -1
     """The round in which the leader lost a task."""
-    stop: Stop | None = None
+    stop: How | None = None
     """Last words."""
     failures: list[Finding] = field(default_factory=list)
     """What the leader knew when it was stopped."""
@@ -53,7 +55,7 @@ class Vitals:
 
 def beat_interval(tasks: int, op_timeout: float) -> float:
     """Slower in a large job, so that the store sees at most about 250 beats a second."""
-    return min(max(0.25, tasks / 250), op_timeout / 4)
+    return min(max(_SHORTEST_INTERVAL_S, tasks / 250), op_timeout / 4)
 
 
 class Pulse:
@@ -64,12 +66,12 @@ class Pulse:
         self.interval = interval
         self.lost: StoreLost | None = None
         self._store, self._key, self._uplink = store, key, uplink
-        self._wake = threading.Event()
+        self._wake, self._sending = threading.Event(), threading.Lock()
         self._running = True
 
     def start(self, listen: Callable[[], None], last_words: Callable[[Stop], float]) -> None:
         self.post()
-        self._uplink.on_stop = last_words
+        self._uplink.on_stop, self._uplink.on_step = last_words, self._stepped
         in_background(lambda: self._run(listen))
 
     def _run(self, listen: Callable[[], None]) -> None:
@@ -86,11 +88,24 @@ class Pulse:
         self._wake.clear()
         return self._running
 
+    def _stepped(self) -> None:
+        """A task that is killed whole is known only by its last beat. A large job can afford one for each stage."""
+        if self.interval <= _SHORTEST_INTERVAL_S or self.beat.stage != self._uplink.step.stage:
+            self._send()
+
     def post(self) -> None:
-        self.beat.count += 1
-        self.beat.stage, self.beat.step = self._uplink.step.stage, self._uplink.step.name
-        if self._running:
-            self._store.put(self._key, wire.encode(self.beat))
+        if sent := self._send():
+            self._store.result(sent)
+
+    def _send(self) -> "Future[None] | None":
+        with self._sending:  # Or an older beat, from another thread, could overwrite the last words.
+            self.beat.count += 1
+            self.beat.stage, self.beat.step = self._uplink.step.stage, self._uplink.step.name
+            return self._store.send(self._key, wire.encode(self.beat)) if self._running else None
+
+    def sign_off(self, how: How) -> None:
+        self.beat.stop = how
+        self.post()
 
     def raise_alarm(self, round_: int) -> None:
         if self.beat.alarm != round_:

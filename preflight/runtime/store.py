@@ -22,7 +22,10 @@ class StoreLost(Exception):
 
 
 def peek(client: Any, key: str) -> bytes | None:
-    """Read a key without waiting for it, and without writing. (`Store.check` is not in torch 2.1.)"""
+    """Read a key without waiting for it, and without writing. (`Store.check` is not in torch 2.1.)
+
+    torch's libuv server then wakes all who wait for the key, even if it is absent. Only `request` allows for that.
+    """
     value: bytes = client.compare_set(key, _ABSENT, _ABSENT)
     return None if value == _ABSENT else value
 
@@ -60,14 +63,20 @@ class Store:
     def _key(self, key: str) -> str:
         return f"{self.prefix}/{key}"
 
-    def _call(self, call: Callable[[Any], T]) -> T:
-        future = self._quick.submit(call)
+    def result(self, future: "Future[T]") -> T:
         if not arrived(future, self._timeout):
             raise StoreLost(silent=True)
         return future.result()
 
+    def _call(self, call: Callable[[Any], T]) -> T:
+        return self.result(self._quick.submit(call))
+
+    def send(self, key: str, value: bytes) -> "Future[None]":
+        """Like `put`, without waiting. Calls reach the store in the order in which they were made."""
+        return self._quick.submit(lambda client: client.set(self._key(key), value))
+
     def put(self, key: str, value: bytes) -> None:
-        self._call(lambda client: client.set(self._key(key), value))
+        self.result(self.send(key, value))
 
     def put_many(self, values: Mapping[str, bytes]) -> None:
         for keys in _batches(list(values)):
@@ -108,12 +117,17 @@ class Store:
         return self._waiting.submit(wait_for_all)
 
     def request(self, values: Mapping[str, bytes], awaited: str, extra: str) -> "Future[tuple[bytes, bytes | None]]":
-        """Put some values, wait for one key, and read it and perhaps another. Shares the connection of `watch`."""
+        """Put some values, wait until one key has a value, and read it and perhaps another.
+
+        Shares the connection of `watch`.
+        """
 
         def round_trip(client: Any) -> tuple[bytes, bytes | None]:
             for key, value in values.items():
                 client.set(self._key(key), value)
-            return client.get(self._key(awaited)), peek(client, self._key(extra))
+            while not (answer := client.get(self._key(awaited))):
+                pass  # Woken by someone's `peek`, which reads as an empty value.
+            return answer, peek(client, self._key(extra))
 
         return self._waiting.submit(round_trip)
 

@@ -1,10 +1,13 @@
 """The supervisor: deadlines, signals and the report. It never imports torch, and never waits without a limit."""
 
+import contextlib
 import os
+import shutil
 import signal
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +18,10 @@ from preflight.model.findings import Finding, as_warning
 from preflight.model.launch import Launch
 from preflight.model.liveness import Stop
 from preflight.model.report import RankReport, Summary
-from preflight.model.text import signal_name
+from preflight.model.text import exit_text
 from preflight.runtime.channel import Channel
 from preflight.runtime.ledger import Ledger
-from preflight.runtime.processes import Descendants, fork, pending_signals, signal_socket, wait_readable
+from preflight.runtime.processes import Descendants, fork, in_background, pending_signals, signal_socket, wait_readable
 from preflight.runtime.runner import Program, walk
 from preflight.runtime.task import Task
 from preflight.runtime.team import LAST_WORDS_S, parting_s
@@ -67,6 +70,7 @@ def supervise(
                 result = replace(result, signalled=True)
         finally:
             descendants.end(2)
+            run.tidy()
     return result
 
 
@@ -115,8 +119,8 @@ class _Run:
             return None
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])  # Its socket has closed, so it is past its last step.
         if self._step.name == IMPORTING and not torch_problem:
-            how = f"died of {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-            return self.watch(program, log, f"its import {how}")  # Another runner, only to tell the other tasks.
+            # Another runner, only to tell the other tasks.
+            return self.watch(program, log, f"its import {exit_text(code)}")
         self._ledger.findings.append(process.runner_died(self._step.stage, self._step.name, code, self._blame))
         return None
 
@@ -183,3 +187,14 @@ class _Run:
                 if pending_signals(self._signals):
                     return True
         return bool(pending_signals(self._signals))
+
+    def tidy(self) -> None:
+        if self._ledger.litter:
+            wait([in_background(lambda: _remove(self._ledger.litter))], 1)  # Its filesystem may hang.
+
+
+def _remove(paths: set[str]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(path)

@@ -112,6 +112,12 @@ class Task:
         self._unshared_figures = combined([self._unshared_figures, figures])
         self.learn([])
 
+    def litter(self, *paths: str) -> None:
+        """Have these files or folders removed when the run ends, even if a signal ends it."""
+        if not self.ledger.litter.issuperset(paths):
+            self.ledger.litter.update(paths)
+            self.learn([])
+
     def take_seat(self, seat: Seat) -> None:
         """Adopt the roll call's numbering. What was blamed on this task so far moves to its new ranks."""
 
@@ -145,6 +151,7 @@ class Task:
             while crew.step and time.monotonic() < give_up:
                 self.uplink.enter(crew.step, in_worker=True)
                 crew.watch(TICK_S)
+                self.litter(*crew.litter)
                 if one_group and crew.troubled:
                     self.team.raise_alarm()
                 if self.team.broken or (one_group and self.team.alarmed):

@@ -34,6 +34,7 @@ class Uplink:
         self.step = Step("launch", "start", op_timeout)
         self.on_stop: Callable[[Stop], float] = lambda stop: 0
         """Tells the other tasks, and returns the seconds for which the runner must stay so that they can read it."""
+        self.on_step: Callable[[], None] = lambda: None
         self._op_timeout = op_timeout
         self._said_at = 0.0
         self._echoes = threading.Semaphore(0)
@@ -59,8 +60,11 @@ class Uplink:
     def enter(self, name: str, stage: str | None = None, allow_s: float | None = None, in_worker: bool = False) -> None:
         """Say where the runner is. Every loop that waits calls this, as proof of life."""
         step = Step(stage or self.step.stage, name, allow_s or self._op_timeout, in_worker)
-        if step != self.step or time.monotonic() - self._said_at > 0.2:
-            self.step, self._said_at = step, time.monotonic()
+        moved, self.step = step != self.step, step
+        if moved:
+            self.on_step()
+        if moved or time.monotonic() - self._said_at > 0.2:
+            self._said_at = time.monotonic()
             self.channel.send(step)
 
     def tick(self) -> None:

@@ -132,7 +132,7 @@ def test_a_loader_is_measured_where_gloo_cannot_connect(limits):
     assert "each rank in a group of its own" in measure(limits, "sharded", GLOO_SOCKET_IFNAME="none0")["run"]["message"]
 
 
-def test_sigterm_in_the_middle_leaves_no_process(tmp_path):
+def test_sigterm_in_the_middle_leaves_no_process_or_folder(tmp_path):
     with Limits(shm=64 * MIB, memory=1024 * MIB) as limits:
         flags = ["--only", "dataloader", "--dataloader", "loaders:hangs", "--report-dir", tmp_path]
         task = Process(limits.command(*PREFLIGHT, *flags, "--nproc-per-node", 1, cwd=HERE), {"TMPDIR": tmp_path})
@@ -142,6 +142,7 @@ def test_sigterm_in_the_middle_leaves_no_process(tmp_path):
         os.kill(task.pid, signal.SIGTERM)
         assert task.finish().code == 1
         assert (limits.survivors(), limits.in_use()["shm"]) == (set(), 0)
+    assert not list(tmp_path.glob("pymp-*"))
 
 
 def test_the_example_config_is_valid():

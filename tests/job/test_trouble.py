@@ -148,6 +148,17 @@ def test_a_signal_leaves_a_report_and_no_process_and_never_starts_the_command(tm
     assert not (tmp_path / "trained").exists()
 
 
+def test_a_signal_leaves_nothing_beside_a_file_rendezvous(tmp_path):
+    (meet := tmp_path / "meet").mkdir()
+    flags = [*GLOO, "--init-method", f"file://{meet}/store", "--report-dir", tmp_path]
+    task = Process([*PREFLIGHT, *flags], {"RANK": 0, "WORLD_SIZE": 2})
+    while task.popen.poll() is None and not any(b"beat/leader" in path.read_bytes() for path in meet.iterdir()):
+        time.sleep(0.05)
+    os.kill(task.pid, signal.SIGTERM)
+    assert (task.finish().code, causes(summary(tmp_path))) == (1, ["interrupted"])
+    assert not list(meet.iterdir())
+
+
 def test_children_die_with_a_killed_supervisor(tmp_path):
     task = waiting_for_a_peer(tmp_path)
     family = psutil.Process(task.pid).children(recursive=True)

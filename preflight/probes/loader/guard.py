@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing.util
 import os
 import re
-import shutil
 import signal
 import sys
 import time
@@ -17,7 +16,7 @@ from typing import NoReturn
 
 from preflight.model.loader import Measurement, Trial, Trouble
 from preflight.model.resources import Limit
-from preflight.model.text import signal_name, size_text
+from preflight.model.text import exit_text, size_text
 from preflight.probes import progress
 from preflight.probes.cgroups import Cgroups, read_table, read_text
 from preflight.probes.loader import family, witness
@@ -34,7 +33,7 @@ _SIGNS_OF_A_KILL = re.compile("SIGKILL|signal: Killed|exited unexpectedly|^EOFEr
 def run_loader(request: Request) -> Trial:
     """Work for a fresh worker. After a success the child lives on, since slower ranks may still need its group."""
     progress.mark("starting the dataloader", extra_s=_CLEANING_S)
-    sockets = multiprocessing.util.get_temp_dir()  # Made here for all to inherit: killed workers would leave theirs.
+    progress.litter(multiprocessing.util.get_temp_dir())  # One for all to inherit: killed workers would leave theirs.
     # Without a name, nothing is left however this ends. Workers that are spawned reach it through /proc.
     stacks = scratch_file()
     notes = Path(f"/proc/{os.getpid()}/fd/{stacks.fileno()}")
@@ -47,7 +46,6 @@ def run_loader(request: Request) -> Trial:
     result = guard.watch(request.step_s)
     measured = isinstance(result, Measurement)
     family.end(guard.pids, spared=child if measured else None)
-    shutil.rmtree(sockets, ignore_errors=True)
     trial = Trial(request.rank, alone=request.ticket is None)
     return replace(trial, measurement=result) if isinstance(result, Measurement) else replace(trial, trouble=result)
 
@@ -143,9 +141,7 @@ class _Guard:
         pid, status = os.waitpid(self._child, os.WNOHANG)
         if not pid:
             return None
-        code = os.waitstatus_to_exitcode(status)
-        detail = f"died of {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-        return Trouble("died", "", detail)
+        return Trouble("died", "", exit_text(os.waitstatus_to_exitcode(status)))
 
     def _starving(self) -> Trouble | None:
         limit = self._memory.running_out()

@@ -54,6 +54,8 @@ def meet(call: RollCall, address: FileAddress) -> None:
             else store.leader_absent(call.launch, address.path)
         )
         return
+    if meeting.leads:
+        task.litter(str(_sign_path(path)), str(_store_path(path, call.sign)))
     call.attend(meeting, reconsider)
     if stale:
         task.note(store.file_stale(address.path))
