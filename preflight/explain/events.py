@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from preflight.explain.lines import NOBODY, Message, Time, Who
@@ -56,6 +56,14 @@ class Event:
             if self.file != other.file or abs(apart) > 1:
                 return apart > 0
         return self.file == other.file and self.order < other.order
+
+
+def earliest(events: Iterable[Event]) -> Event:
+    first, *others = events
+    for event in others:
+        if event.before(first):
+            first = event
+    return first
 
 
 def numbers(text: str) -> list[int]:

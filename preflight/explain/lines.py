@@ -17,6 +17,11 @@ class Who(NamedTuple):
     host: str | None = None
     pid: int | None = None
 
+    @property
+    def numbered(self) -> bool:
+        """It has a place in the job, not just a host or a pid."""
+        return (self.rank, self.local_rank, self.task) != (None, None, None)
+
     def plus(self, other: "Who") -> "Who":
         """This, with its gaps filled from the other."""
         return Who._make(theirs if mine is None else mine for mine, theirs in zip(self, other, strict=True))

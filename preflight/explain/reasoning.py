@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from preflight.explain import joining, waiting
-from preflight.explain.events import Event
+from preflight.explain.blame import verdict_on
+from preflight.explain.events import Event, earliest
 from preflight.explain.identity import process
-from preflight.explain.job import COMPLAINTS, FIRST_HAND, Job, earliest
-from preflight.explain.lines import NOBODY, Who
-from preflight.explain.signatures import Role
-from preflight.explain.verdict import Verdict, meaning, names
+from preflight.explain.job import Job
+from preflight.explain.signatures import COMPLAINTS, Role
+from preflight.explain.verdict import Verdict, names
 from preflight.model.causes import Cause
 
 _LOCAL_NCCL_ERRORS = ("nccl-cuda-error", "nccl-invalid-usage", "nccl-internal-error", "nccl-failed")
-_LAST_FRAME_LINES = 3
 _SAME_MOMENT_S = 120
 """A scheduler's signal reaches the nodes, and its notice the log, within this time."""
 
@@ -53,13 +52,13 @@ def _stopped_from_outside(job: Job) -> Verdict | None:
             return bool(first.time and event.time and first.time.seconds - event.time.seconds > _SAME_MOMENT_S)
         return event.role not in (Role.STOPPED, Role.TEARDOWN) and not first.before(event)
 
-    return None if any(map(came_first, job.originals)) else _from_signature(job, _best(stops), stops)
+    return None if any(map(came_first, job.originals)) else verdict_on(job, _best(stops), stops)
 
 
 def _own_fault(job: Job) -> Verdict | None:
     """A process that saw the cause itself beats all that only suffered from it."""
     faults = job.having(Role.FAULT, among=job.originals)
-    return _from_signature(job, _best(faults), faults) if faults else None
+    return verdict_on(job, _best(faults), faults) if faults else None
 
 
 def _own_crash(job: Job) -> Verdict | None:
@@ -71,14 +70,14 @@ def _own_crash(job: Job) -> Verdict | None:
         # A failed CUDA kernel surfaces as whatever call came next.
         first = next((each for each in crashes if each.id in ("kernel-bug", "kernel-failure")), first)
     alike = [each for each in crashes if each.id == first.id and (each.id != "exception" or each.text == first.text)]
-    verdict = _from_signature(job, first, alike)
+    verdict = verdict_on(job, first, alike)
     losses = [event for event in job.having(Role.LOST) if "peer" in event.fields][:3]
     return replace(verdict, proof=[*verdict.proof[:2], *losses])
 
 
 def _symptom(job: Job) -> Verdict | None:
     symptoms = job.having(Role.SYMPTOM, among=job.originals)
-    return _from_signature(job, _most_specific(symptoms), symptoms) if symptoms else None
+    return verdict_on(job, _most_specific(symptoms), symptoms) if symptoms else None
 
 
 def _unexplained_error(job: Job) -> Verdict | None:
@@ -92,14 +91,14 @@ def _unexplained_error(job: Job) -> Verdict | None:
     errors = list(filter(is_its_own, job.having(Role.VAGUE, among=job.originals)))
     if not victims and all(event.signature.generic for event in errors):
         return None
-    return _from_signature(job, _most_specific(errors), errors) if errors else None
+    return verdict_on(job, _most_specific(errors), errors) if errors else None
 
 
 def _generic_error(job: Job) -> Verdict | None:
     errors = job.having(Role.VAGUE)
     if not errors or (job.having(Role.TEARDOWN) and all(event.id == "traceback" for event in errors)):
         return None
-    return _from_signature(job, _most_specific(errors), errors)
+    return verdict_on(job, _most_specific(errors), errors)
 
 
 def _only_teardown(job: Job) -> Verdict | None:
@@ -127,73 +126,3 @@ def _best(events: list[Event]) -> Event:
 
 def _most_specific(events: list[Event]) -> Event:
     return min(events, key=lambda event: event.signature.precedence)
-
-
-def _explains(clue: Event, root: Event) -> bool:
-    """A line of a traceback explains only the exception that it raised, which comes just after it."""
-    if root.id not in clue.signature.explains:
-        return False
-    return not clue.signature.raises or (clue.file == root.file and 0 <= root.line - clue.line <= _LAST_FRAME_LINES)
-
-
-def _from_signature(job: Job, root: Event, others: list[Event]) -> Verdict:
-    """The verdict that one event's signature gives, unless a clue elsewhere in the logs sharpens it."""
-    clues = [event for event in job.events if _explains(event, root)]
-    lead = clues[0] if clues else root
-    signature = lead.signature
-    if clues:
-        alike = [clue for clue in clues if clue.signature is signature]
-    elif signature.cause is Cause.UNKNOWN:
-        alike = [event for event in others if event.signature is signature]
-    else:
-        alike = [event for event in others if event.signature.cause is signature.cause]
-    culprits = [] if signature.cause is Cause.UNKNOWN else _culprits(job, lead, alike)
-    unnumbered = names(culprits) if culprits and all(who.rank is None for who in culprits) else ""
-    message = meaning(lead)
-    if unnumbered and signature.blames == "process":
-        message += f" It was {unnumbered}."
-    if lead.role is Role.EXCEPTION:
-        message += f"\n{lead.text}"
-    return Verdict(
-        signature.cause,
-        "undecided" if signature.cause is Cause.UNKNOWN else "likely" if signature.likely or clues else "certain",
-        message,
-        list(dict.fromkeys([lead, root, *alike])),
-        culprits,
-        [cause for cause in dict.fromkeys([*signature.also, *root.signature.also]) if cause is not signature.cause],
-        signature.fix,
-    )
-
-
-def _culprits(job: Job, root: Event, alike: list[Event]) -> list[Who]:
-    if root.signature.blames == "nobody":
-        return []
-    whos = [event.who for event in alike if event.who != NOBODY]
-    if root.role in FIRST_HAND and all(who[:3] == NOBODY[:3] for who in whos):
-        whos = _sole_failure(job, whos) or whos
-    if root.signature.blames == "host":
-        # A line with a host's name blames the host; without one, the rank is the only way to find it.
-        return [Who(rank=who.rank, host=who.host) for who in whos]
-    # A line of NCCL's may name the second of two ranks that clash.
-    peers = [(event.number("member"), event.number("peer_rank")) for event in alike if "peer_rank" in event.fields]
-    return whos + [Who(rank=rank) for pair in peers for rank in pair]
-
-
-def _sole_failure(job: Job, hints: list[Who]) -> list[Who]:
-    """Whose an unsigned error was: if just one process failed by itself and nobody unnamed complained, its."""
-    complainers = {event.who for event in job.having(*COMPLAINTS)}
-    if any(who[:3] == NOBODY[:3] for who in complainers):
-        return []
-    innocent = {who.rank for who in complainers}
-    hosts = {who.host for who in hints if who.host}
-    failed = {
-        event.who
-        for event in job.troubles
-        if event.id in ("failed", "abort", "sigkill", "segfault", "sigbus")
-        and event.who[:3] != NOBODY[:3]
-        and event.who.rank not in innocent
-        and (not hosts or event.who.host in (*hosts, None))
-    }
-    # A task that ran a launcher fails along with the launcher's worker.
-    workers = [who for who in failed if who[:2] != NOBODY[:2]] or list(failed)
-    return workers if len({who.rank if who.rank is not None else who[1:3] for who in workers}) == 1 else []

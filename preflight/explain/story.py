@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from preflight.explain.events import Event
-from preflight.explain.job import COMPLAINTS, Job, earliest
-from preflight.explain.signatures import Role
+from preflight.explain.events import Event, earliest
+from preflight.explain.job import Job
+from preflight.explain.signatures import COMPLAINTS, Role
 from preflight.explain.verdict import Verdict, meaning, names
 from preflight.model.causes import Cause
 from preflight.model.diagnosis import Moment

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from preflight.explain.events import Event, numbers
+from preflight.explain.events import Event, earliest, numbers
 from preflight.explain.identity import short
-from preflight.explain.job import COMPLAINTS, Job, earliest
+from preflight.explain.job import Job
 from preflight.explain.lines import Who
-from preflight.explain.signatures import Role
+from preflight.explain.signatures import COMPLAINTS, Role
 from preflight.explain.verdict import Verdict, names, rank_list
 from preflight.model.causes import Cause
 from preflight.model.text import clipped, counted

@@ -48,6 +48,8 @@ class Role(Enum):
     FACT = auto()
 
 
+FIRST_HAND = (Role.FAULT, Role.CRASH, Role.EXCEPTION)
+COMPLAINTS = (Role.WAITED, Role.LOST)
 ASIDES = (Role.CLUE, Role.PROGRESS, Role.FACT)
 
 
