@@ -1,13 +1,12 @@
 """Did the group work? If not, which rank broke it?"""
 
-import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from preflight.checks.localise import Fault, Pair, localise
 from preflight.model.causes import Cause
-from preflight.model.collectives import Group, Result, Switch
+from preflight.model.collectives import Group, Result
 from preflight.model.findings import Check, Finding
 from preflight.model.report import Backend
 from preflight.model.text import clipped, counted, host_ranges, ranks_text, size_text
@@ -15,27 +14,6 @@ from preflight.model.text import clipped, counted, host_ranges, ranks_text, size
 GROUP = Check("collectives.group", "Does the process group form, and finish its all-reduces?", vital=True)
 VALUES = Check("collectives.values", "Is every element of every sum right?", vital=True)
 AGAIN = Check("collectives.reform", "Can the group be destroyed and formed again in one process?", vital=True)
-
-SWITCHES: dict[Backend, tuple[Switch, ...]] = {
-    "nccl": (
-        Switch(
-            {"NCCL_P2P_DISABLE": "1"},
-            Cause.P2P_BROKEN,
-            "local GPUs then copy through host memory, several times slower than NVLink",
-        ),
-        Switch(
-            {"NCCL_SHM_DISABLE": "1"}, Cause.SHM_TOO_SMALL, "local GPUs without P2P then talk over the network stack"
-        ),
-        Switch(
-            {"NCCL_CUMEM_ENABLE": "0", "NCCL_CUMEM_HOST_ENABLE": "0"},
-            Cause.UNKNOWN,
-            "NCCL then needs more /dev/shm, and may lose NVLS",
-        ),
-        Switch({"NCCL_IB_DISABLE": "1"}, Cause.IB_ERROR, "hosts then talk over TCP, often ten times slower"),
-    ),
-    "gloo": (Switch({"GLOO_DEVICE_TRANSPORT": "TCP"}, Cause.UNKNOWN, "gloo then uses plain TCP, its default"),),
-}
-_DEFAULTS = {"GLOO_DEVICE_TRANSPORT": "TCP"}
 
 # What a rank can say only of itself. A failed connection, say, is as often the other end's fault.
 _OWN_CAUSES = frozenset(
@@ -51,12 +29,6 @@ _OWN_CAUSES = frozenset(
         *(Cause.NO_INTERFACE, Cause.SHM_TOO_SMALL, Cause.HOST_OOM, Cause.MEMLOCK_LIMIT, Cause.FD_LIMIT),
     }
 )
-
-
-def untried_switches(backend: Backend, settings: Mapping[str, str]) -> list[int]:
-    """The switches that would change something."""
-    current = _DEFAULTS | dict(settings)
-    return [number for number, switch in enumerate(SWITCHES[backend]) if not switch.settings.items() <= current.items()]
 
 
 def passed(backend: Backend, ranks: int, largest: int) -> list[Finding]:
@@ -227,19 +199,3 @@ def group_failed(results: Sequence[Result], rounds: Sequence[Sequence[Result]]) 
         blame["hosts"] = [host for names in within if len(names) == 1 for host in names]
     fix = first.clue.fix if first.clue else "Read the task-*.log files beside the reports." * (cause == Cause.UNKNOWN)
     return _check_for(first).failed(cause, f"{what} {shown}".strip(), fix=fix, log=_log(first), **blame)
-
-
-def worked_around(finding: Finding, switch: Switch) -> Finding:
-    """The failure stands, and the switch becomes its fix."""
-    exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in switch.settings.items())
-    vague = finding.cause in (Cause.UNKNOWN, Cause.RANK_STALLED, Cause.RANK_CRASHED, Cause.PEER_UNREACHABLE)
-    cause = switch.cause if vague and switch.cause != Cause.UNKNOWN else finding.cause
-    lasting = finding.fix if cause == finding.cause else switch.cause.remedy
-    return finding.model_copy(
-        update={
-            "cause": cause,
-            "message": f"{finding.message} A fresh attempt with {exports} worked: {switch.cost}.",
-            "fix": f"export {exports}" + ("" if cause == Cause.UNKNOWN else f"  # or, for good: {lasting}"),
-            "evidence": finding.evidence | {"workaround": switch.settings},
-        }
-    )

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.checks import collectives
+from preflight.checks import collectives, workarounds
 from preflight.checks.localise import Fault, in_rounds, localise
 from preflight.config import Config
 from preflight.model.causes import Cause
@@ -78,9 +78,9 @@ def test_pairs_across_nodes_name_any_one_bad_rank(nodes, gpus, data):
 
 
 def test_the_switch_that_helps_names_the_cause_and_its_cost():
-    assert collectives.untried_switches("nccl", {"NCCL_SHM_DISABLE": "1"}) == [0, 2, 3]
-    assert collectives.untried_switches("gloo", {}) == []
+    assert workarounds.untried_switches("nccl", {"NCCL_SHM_DISABLE": "1"}) == [0, 2, 3]
+    assert workarounds.untried_switches("gloo", {}) == []
     hang = collectives.group_failed([ended(0, "timed-out"), ended(1, "timed-out")], rounds=[])
-    finding = collectives.worked_around(hang, collectives.SWITCHES["nccl"][0])
+    finding = workarounds.worked_around(hang, workarounds.SWITCHES["nccl"][0])
     assert (finding.status, finding.cause) == ("fail", "p2p-broken")
     assert finding.fix.startswith("export NCCL_P2P_DISABLE=1") and "slower" in finding.message

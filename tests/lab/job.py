@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -37,8 +38,10 @@ def clean_env(**extra):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the ephemeral range and preflight's derived ports, so that nothing takes it while torch is imported."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("", 10000 + secrets.randbelow(10000))) as server:
+            return server.getsockname()[1]
 
 
 @dataclass

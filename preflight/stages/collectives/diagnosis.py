@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from preflight.checks import collectives
+from preflight.checks import collectives, workarounds
 from preflight.model.collectives import Plan, Switch
 from preflight.model.findings import Finding, merged
 from preflight.model.job import Ruling, Seat
@@ -39,17 +39,17 @@ def diagnose(task: Task, layout: Layout, plan: Plan, failed: Trial) -> None:
         )
         return Ruling(replies=[inquiry] * len(posts))
 
-    untried = collectives.untried_switches(backend, dict(os.environ) | settings_of(task))
+    untried = workarounds.untried_switches(backend, dict(os.environ) | settings_of(task))
     inquiry = task.ask(_Inquiry(untried), open_inquiry, _Inquiry)
     task.learn(inquiry.findings)  # In case the deadline or a signal ends the trials.
     telling_size = inquiry.wrong_bytes or (plan.sizes[-1] if backend == "nccl" else 2**20)
     brief = Plan((8, telling_size), budget_s=0, iterations=0, reach_all=True)
     rounds = try_small_groups(task, collectives.failed_groups(results), brief) if inquiry.small_groups else []
-    helpful = _one_that_helps(task, layout, plan, [collectives.SWITCHES[backend][n] for n in inquiry.switches])
+    helpful = _one_that_helps(task, layout, plan, [workarounds.SWITCHES[backend][n] for n in inquiry.switches])
 
     def conclude(_: object) -> list[Finding]:
         findings = known or [collectives.group_failed(results, rounds)]
-        return [collectives.worked_around(finding, helpful) if helpful else finding for finding in findings]
+        return [workarounds.worked_around(finding, helpful) if helpful else finding for finding in findings]
 
     task.compare(None, conclude)
     task.retract(inquiry.findings)
