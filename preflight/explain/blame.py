@@ -77,8 +77,5 @@ def _sole_failure(job: Job, hints: list[Who]) -> list[Who]:
     }
     # A task that ran a launcher fails along with the launcher's worker.
     workers = [who for who in failed if (who.rank, who.local_rank) != (None, None)] or list(failed)
-    return (
-        workers
-        if len({who.rank if who.rank is not None else (who.local_rank, who.task) for who in workers}) == 1
-        else []
-    )
+    places = {who.rank if who.rank is not None else (who.local_rank, who.task) for who in workers}
+    return workers if len(places) == 1 else []

@@ -80,8 +80,7 @@ def events_in(
         fields = match.fields
         if "seq" in fields and (group := _GROUP.search(text)):
             fields["group"] = group[1]
-        quote = clipped(_from_near(match.start, text), _LONGEST_QUOTE)
-        event = Event(match.signature, fields, message.who, file, line, order, quote, message.time)
+        event = Event(match.signature, fields, message.who, file, line, order, quote(text, match.start), message.time)
         if ending := _ending(event) if event.role is Role.EXIT else event:
             yield from (replace(ending, who=who) for who in _subjects(fields, message.who))
 
@@ -105,11 +104,11 @@ def _shows_no_fault(text: str) -> bool:
     return all(match.signature.role is not Role.FAULT for match in matches(text))
 
 
-def _from_near(start: int, text: str) -> str:
+def quote(text: str, start: int) -> str:
     """Drop what comes long before the match, so that it shows on a screen."""
-    if start <= 40:
-        return text
-    return "..." + text[text.find(" ", start - 25, start) + 1 or start :]
+    if start > 40:
+        text = "..." + text[text.find(" ", start - 25, start) + 1 or start :]
+    return clipped(text, _LONGEST_QUOTE)
 
 
 def _subjects(fields: dict[str, str], writer: Who) -> list[Who]:

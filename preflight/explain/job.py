@@ -54,6 +54,14 @@ class Job:
         return {event.who.rank: event.who.host for event in self.events if event.who.host}
 
     @cached_property
+    def unrecognised_failures(self) -> list[Event]:
+        """Errors without a signature that the job did not get past."""
+        finished = {event.file for event in self.named("finished")}
+        errors = [event for event in self.named("unrecognised-failure") if event.file not in finished]
+        survived = survival.survived(errors, self.having(Role.PROGRESS, among=self.events), self.logs.lengths)
+        return sorted((event for event in errors if event not in survived), key=lambda event: (event.file, event.line))
+
+    @cached_property
     def originals(self) -> list[Event]:
         """The troubles that did not follow from an earlier one."""
         echoes = Echoes(self.troubles)

@@ -72,6 +72,9 @@ _PREFIXES = (
     r"[\w.]{1,60} - (?=ERROR )|std(?:out|err)(?::| \|) |[0-9a-f]{8} \|\| |\\n|\u2502(?! *(?:\u2771 *)?\d)",
     r"std(?:out|err) [FP] ",  # container runtimes
     r"\[?(?:ERROR|CRITICAL|FATAL)\]? |\[[\w.]{1,60}\.py:\d{1,6}\]|[>|E-] |\[[\d;]{1,12}m|\{\"log\":\"",
+    # Any other tags before an exception, unless they mark it as a mere remark or hold a rank.
+    r"(?:(?=\S{0,59}[\d\[\]()|])(?!\S{0,59}(?i:warn|info|debug|\[rank|\[default|<std))\S{1,60} {1,4}){1,6}"
+    r"(?=[\w.]{1,80}(?:Error|Exception): )",
 )
 _PREFIX = re.compile(r"[\s\0\ufeff]*(?:" + "|".join(_PREFIXES) + ")")
 _TIME = re.compile(
@@ -91,7 +94,10 @@ _STARTS = (
 _NEXT = re.compile(_STARTS)
 _NEXT_IF_STAMPED = re.compile(rf"{_STARTS}|(?<= )(?<!AT ){_STAMP}")
 _EXCEPTION = re.compile(r"(?<= )[\w.]{1,80}(?:Error|Exception): ")
-_SOURCE_CODE = re.compile(r"raise |assert |except |print\(|warnings\.warn|logg\w+\.\w+\(|f?[\"'].*\{|│ *(?:❱ *)?\d+ ")
+# An assertion without a message is kept, because its condition is all that it says.
+_SOURCE_CODE = re.compile(
+    r"raise |assert .*[\"']|except |print\(|warnings\.warn|logg\w+\.\w+\(|f?[\"'].*\{|│ *(?:❱ *)?\d+ "
+)
 
 
 def messages(line: str) -> Iterator[Message]:
@@ -104,7 +110,7 @@ def messages(line: str) -> Iterator[Message]:
             label = Who(task=who.task, host=who.host)
             boundary = _NEXT_IF_STAMPED if _TIME.search(prefix) else _NEXT
         at = _end(line, start, boundary)
-        text = line[start:at].rstrip("\u2502").strip()
+        text = _unmarked(line[start:at].rstrip("\u2502").strip())
         if text and not _SOURCE_CODE.match(text):
             yield Message(text, _named_in(text, who.plus(label)), _time(prefix[-200:] + text[:160]))
 
@@ -137,6 +143,11 @@ def _end(line: str, start: int, boundary: re.Pattern[str]) -> int:
     if in_traceback and (raised := _EXCEPTION.search(line, start, end)):
         return raised.start()
     return end
+
+
+def _unmarked(text: str) -> str:
+    """Without the Markdown that a paste may have put round it."""
+    return text[2:-2] if text.startswith("**") and text.endswith("**") and text[2:3] != "*" else text.strip("`")
 
 
 def _named_in(text: str, who: Who) -> Who:

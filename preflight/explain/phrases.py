@@ -49,6 +49,7 @@ FIELDS = {
     "size": r"\d{1,20}",
     # Not kept.
     "_n": r"-?\d{1,20}|x{1,8}|\.{3}|\*{1,8}|<\w{1,12}>",  # People blank numbers out before they paste.
+    "_status": r"-?[1-9]\d{0,9}",
     "_word": r"\S{1,300}",
 }
 

@@ -33,11 +33,13 @@ def diagnose(job: Job) -> Verdict | None:
         waiting.loss,
         _generic_error,
         _only_teardown,
+        _unrecognised_failure,
     )
     verdict = next((verdict for rule in rules if (verdict := rule(job))), None)
     if verdict and verdict.cause is Cause.UNKNOWN:
         # These may mean something to the reader, or to a search engine.
-        return replace(verdict, proof=[*verdict.proof[:3], *job.having(Role.UNRECOGNISED, among=job.events)[:2]])
+        strange = job.unrecognised_failures or job.having(Role.UNRECOGNISED, among=job.events)
+        return replace(verdict, proof=[*verdict.proof[:3], *strange[:2]])
     return verdict
 
 
@@ -117,6 +119,11 @@ def _only_teardown(job: Job) -> Verdict | None:
         fix="Give explain the whole output of every rank on every node, standard error included. "
         "If it holds no error, ask the scheduler (sacct, kubectl describe pod) and dmesg.",
     )
+
+
+def _unrecognised_failure(job: Job) -> Verdict | None:
+    errors = job.unrecognised_failures
+    return verdict_on(job, errors[0], errors) if errors else None
 
 
 def _best(events: list[Event]) -> Event:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from preflight.explain import reader
 from preflight.explain.events import Event, events_in
+from preflight.explain.last_words import TAIL_BYTES, last_errors
 from preflight.explain.lines import Message, continuation, messages
 from preflight.explain.phrases import skeleton
 from preflight.explain.signatures import ASIDES, Role, index
@@ -51,8 +52,7 @@ def scan(paths: Sequence[str]) -> Logs:
     """Read the logs. Raises BadInput if a path cannot be read."""
     scanner = _Scanner()
     for file in reader.log_files(paths, scanner.logs.note):
-        for block in reader.blocks(file, scanner.logs.note):
-            scanner.read(file, block)
+        scanner.read(file)
     return scanner.finish()
 
 
@@ -65,17 +65,19 @@ class _Scanner:
         self._order = itertools.count()
         self._pasted_bytes = _PASTED_BYTES
 
-    def read(self, file: str, block: bytes) -> None:
-        if b"\x1b" in block:
-            block = _TERMINAL_CODES.sub(b"", block)
-        pasted = len(block) <= self._pasted_bytes
-        self._pasted_bytes -= len(block)
-        if pasted:
-            block = _SPELT_COLOURS.sub(b"", block)
-        if b"\r" in block:
-            block = block.replace(b"\r\n", b"\n")
-            # A terminal doubles the return of a line that already had one.
-            block = _RETURNS.sub(b"\n", block) if b"\r\n" in block else block
+    def read(self, file: str) -> None:
+        tail = b""
+        for block in map(_plain, reader.blocks(file, self.logs.note)):
+            pasted = len(block) <= self._pasted_bytes
+            self._pasted_bytes -= len(block)
+            text = _SPELT_COLOURS.sub(b"", block) if pasted else block
+            self._read_block(file, text, pasted)
+            tail = (tail + text[-TAIL_BYTES:])[-TAIL_BYTES:]
+        for event in last_errors(file, tail, self.logs.lengths.get(file, 0), next(self._order)):
+            # Of one process's errors, the first is the likeliest to say why.
+            self._kept[event.signature, event.who, file] = event
+
+    def _read_block(self, file: str, block: bytes, pasted: bool) -> None:
         first = self.logs.lengths.get(file, 0) + 1
         self.logs.lengths[file] = first - 1 + block.count(b"\n")
         shapes = skeleton(block).split(b"\n")
@@ -146,6 +148,17 @@ class _Scanner:
                 del late[len(late) // 2]
                 self._thin(event, event.file)
             late.append(event)
+
+
+def _plain(block: bytes) -> bytes:
+    """Without what a terminal adds."""
+    if b"\x1b" in block:
+        block = _TERMINAL_CODES.sub(b"", block)
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n")
+        # A terminal doubles the return of a line that already had one.
+        block = _RETURNS.sub(b"\n", block) if b"\r\n" in block else block
+    return block
 
 
 def _form(shape: bytes) -> int:

@@ -65,8 +65,8 @@ def test_a_healthy_log(shown):
     assert shown(QUIET).startswith("pass No failure in 1 line of 1 file.")
 
 
-def test_an_unrecognised_error_is_shown_but_fails_nothing(shown):
-    first, second, third = shown("srun: error: something new").splitlines()
+def test_an_unrecognised_error_that_the_job_got_past_is_a_warning(shown):
+    first, second, third = shown(log("srun: error: something new", "step 1 loss=2.5")).splitlines()
     assert (first[:4], second[:12], third) == ("pass", "warn unknown", "  job.log:1  srun: error: something new")
 
 

@@ -40,7 +40,7 @@ class Role(Enum):
     """A failure that does not show its cause."""
     EXCEPTION = auto()
     UNRECOGNISED = auto()
-    """Looks like an error, but healthy jobs print such lines too."""
+    """Has the form of an error, and counts only where nothing else shows a failure."""
     CLUE = auto()
     """Nothing by itself, but it decides the signatures that it `explains`."""
     PROGRESS = auto()
@@ -73,6 +73,9 @@ class Signature:
     signals: tuple[str, ...] = ()
     says: tuple[Phrase, ...] = field(default=(), repr=False)
     unless: tuple[Phrase, ...] = field(default=(), repr=False)
+
+    def vetoes(self, message: str) -> bool:
+        return any(veto.pattern.search(message) for veto in self.unless)
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ def matches(message: str) -> Iterator[Match]:
             continue
         last = signature
         worked_round = signature.role is Role.FAULT and _at_info_level(message[: found.end()])
-        if not worked_round and not any(veto.pattern.search(message) for veto in signature.unless):
+        if not worked_round and not signature.vetoes(message):
             yield Match(signature, found.groupdict(), found.start())
 
 
