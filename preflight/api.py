@@ -1,5 +1,6 @@
 """The calling side of `preflight.check`."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -18,6 +19,8 @@ _CHILD = (
 
 def check_in_subprocess(options: Mapping[str, object]) -> RankReport:
     arguments = [json.dumps(value, default=str) for value in (sys.path, options)]
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # A script may have closed or replaced it.
+        sys.stdout.flush()  # What the script has printed so far belongs before the verdict.
     with scratch_file() as answer:
         command = [sys.executable, "-c", _CHILD, *arguments, str(answer.fileno())]
         code = subprocess.call(command, stdin=subprocess.DEVNULL, pass_fds=[answer.fileno()])

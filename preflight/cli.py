@@ -5,24 +5,43 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from enum import Enum
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from preflight import __version__
 from preflight.config.options import OPTIONS
-from preflight.config.sources import flag_name
+from preflight.config.sources import flag_name, suggestion
 from preflight.model.errors import BadInput, Exit
 from preflight.model.text import printable
 
+_LISTS = ("only", "skip")
+"""Their flags may be repeated, and then add up."""
+
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in self.commands:
+            return super().resolve_command(ctx, args)
+        usage = " To check a job, give options alone. To train after a pass: preflight run -- python train.py"
+        raise BadInput(f"there is no command {args[0]!r}.{suggestion(args[0], self.commands) or usage}")
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    subcommand_metavar="[COMMAND [ARGS]...]",
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        # torchrun takes both --nproc-per-node and --nproc_per_node, and so people type both.
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+    },
 )
 
 
@@ -38,11 +57,12 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
         extra: Any = field.json_schema_extra
         flag, text = flag_name(name), f"{field.description} Default: {extra['shown']}."
         if extra["metavar"]:
-            options.append(option(name, str | None, flag, metavar=extra["metavar"], help=text))
+            kind = list[str] | None if name in _LISTS else str | None
+            options.append(option(name, kind, flag, metavar=extra["metavar"], help=text))
         else:
             options.append(option(name, bool | None, f"{flag}/--no-{flag[2:]}", help=text))
     # deepspeed and torch.distributed.launch pass it, as well as setting LOCAL_RANK.
-    options.append(option("local_rank", int | None, "--local_rank", "--local-rank", hidden=True))
+    options.append(option("local_rank", int | None, "--local-rank", hidden=True))
     signature = inspect.signature(command)
     own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
     command.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
@@ -52,8 +72,13 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _flags(context: typer.Context, flags: dict[str, Any]) -> dict[str, Any]:
     """Those given before the command's name count too."""
-    given = {name: value for name, value in flags.items() if value is not None and name != "local_rank"}
-    return dict(context.obj or {}) | given
+    given = dict(context.obj or {})
+    for name, value in flags.items():
+        if name in _LISTS and value:
+            given[name] = ",".join([given.get(name, ""), *value]).lstrip(",")
+        elif name not in (*_LISTS, "local_rank") and value is not None:
+            given[name] = value
+    return given
 
 
 @app.callback(invoke_without_command=True)
@@ -75,12 +100,17 @@ def job(
         from preflight.commands.check import check
 
         raise typer.Exit(check(context.obj))
+    if context.obj and context.invoked_subcommand in ("explain", "report"):
+        flag, command = flag_name(next(iter(context.obj))), context.invoked_subcommand
+        raise BadInput(f"{flag} before `{command}` would have no effect; see preflight {command} --help")
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 @_with_options
 def run(
-    context: typer.Context, command: Annotated[list[str], typer.Argument(metavar="-- CMD...")], **flags: Any
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="A program and its arguments.")],
+    **flags: Any,
 ) -> None:
     """Check this job, then on a pass become CMD."""
     from preflight.commands.check import check
@@ -113,23 +143,24 @@ def explain(
     raise typer.Exit(explain(paths, as_json))
 
 
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    html = "html"
-    junit = "junit"
-    prometheus = "prometheus"
-
-
 @app.command()
 def report(
-    directory: Annotated[Path, typer.Argument(metavar="DIR")],
-    form: Annotated[Format, typer.Option("--format")] = Format.text,
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run's report folder, or its summary.json.")],
+    form: Annotated[str, typer.Option("--format", metavar="text|json|html|junit|prometheus")] = "text",
 ) -> None:
     """Merge the rank reports in DIR and write them to standard output."""
     from preflight.commands.report import report
 
-    raise typer.Exit(report(directory, form.value))
+    raise typer.Exit(report(directory, form))
+
+
+def _command_name(words: Sequence[str]) -> str | None:
+    """The first word that is neither a flag nor a flag's value. Unlike the parser, it gets past a bad flag."""
+    valued = {"--config", *(flag_name(name) for name, field in OPTIONS.items() if field.annotation is not bool)}
+    for before, word in zip(["", *words], words, strict=False):
+        if not word.startswith("-") and before.replace("_", "-") not in valued:
+            return word
+    return None
 
 
 def main() -> NoReturn:
@@ -144,7 +175,7 @@ def main() -> NoReturn:
     except Exception:
         print(f"{traceback.format_exc()}preflight: this is a bug in preflight itself.", file=sys.stderr)
         code = Exit.BROKEN
-    if sys.argv[1:2] == ["node"] and code != Exit.FAILED:
+    if _command_name(sys.argv[1:]) == "node" and code != Exit.FAILED:
         code = Exit.PASSED  # Slurm drains a node whose prolog fails, and a mistyped flag is not the node's fault.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):

@@ -1,11 +1,22 @@
 """Every option, once. The flags, the variables, the TOML keys and their docs all come from here."""
 
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from preflight.config.values import CallableName, Count, InitMethod, Names, Positive, RanksOrAuto, Rate, Seconds, Size
+from preflight.config.values import (
+    BackendOrAuto,
+    CallableName,
+    Count,
+    InitMethod,
+    Names,
+    Positive,
+    RanksOrAuto,
+    Rate,
+    Seconds,
+    Size,
+    UserPath,
+)
 
 ALWAYS_RUN = ("launch", "rendezvous")
 DEFAULT_MAX_BYTES = 128 * 2**20
@@ -21,11 +32,11 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, defer_build=True)
 
-    report_dir: Path | None = _option(
+    report_dir: UserPath | None = _option(
         None, "DIR", "Where the reports go. Need not be shared between hosts.", "preflight-reports/<run id>"
     )
     as_json: bool = _option(False, "", "Print the summary as JSON, alone on standard output.", "off", name="json")
-    backend: Literal["auto", "nccl", "gloo"] = _option(
+    backend: BackendOrAuto = _option(
         "auto", "auto|nccl|gloo", "auto takes gloo only where nothing suggests that GPUs were expected.", "auto"
     )
     nproc_per_node: RanksOrAuto = _option(None, "auto|N", "Ranks that this task runs.", "auto")
@@ -56,7 +67,7 @@ class Config(BaseModel):
     min_busbw: Rate | None = _option(
         None, "GBPS", "Fail below this busbw in GB/s at the largest size.", "from the links"
     )
-    baseline: Path | None = _option(None, "FILE", "Compare the sweep with a summary.json or an nccl-tests table.")
+    baseline: UserPath | None = _option(None, "FILE", "Compare the sweep with a summary.json or an nccl-tests table.")
     all_pairs: bool = _option(False, "", "Test every pair of hosts, however many.", "up to 16 hosts")
     num_workers: Count | None = _option(None, "N", "Planned dataloader workers per rank.")
     prefetch_factor: Positive = _option(2, "N", "Planned batches in flight per worker.", "2")

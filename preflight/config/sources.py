@@ -1,6 +1,8 @@
 """Reads settings from their three sources. A flag beats the environment, which beats the file."""
 
 import difflib
+import os
+import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from preflight.model.secrets import redacted
 from preflight.model.text import clipped
 
 MAX_FILE_BYTES = 2**20
+_PREFIX = "PREFLIGHT_"
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def flag_name(option: str) -> str:
 
 
 def variable_name(option: str) -> str:
-    return f"PREFLIGHT_{option.upper()}"
+    return _PREFIX + option.upper()
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
@@ -41,10 +44,8 @@ def suggestion(name: str, known: Collection[str]) -> str:
 def load_config(flags: Mapping[str, object], environ: Mapping[str, str]) -> Config:
     """`flags` holds option names and perhaps `config`; None stands for a flag that was not given."""
     path = flags.get("config") or environ.get(variable_name("config"))
-    settings = _from_file(Path(str(path))) if path else {}
-    for name in OPTIONS:
-        if value := environ.get(variable_name(name), "").strip():
-            settings[name] = _Setting(value, variable_name(name))
+    settings = _from_file(Path(os.path.expanduser(str(path)))) if path else {}
+    settings |= _from_environment(environ)
     for name, given in flags.items():
         if name != "config" and given is not None:
             settings[_known(name, "option")] = _Setting(given, flag_name(name))
@@ -65,7 +66,22 @@ def _known(name: str, what: str) -> str:
     return name
 
 
-def _from_file(path: Path) -> dict[str, _Setting]:
+def _from_environment(environ: Mapping[str, str]) -> dict[str, _Setting]:
+    """Only a near miss is refused: scripts have their own PREFLIGHT_ARGS, and a Service makes PREFLIGHT_PORT."""
+    names = {variable_name(name): name for name in (*OPTIONS, "config")}
+    given = {variable: value.strip() for variable, value in environ.items() if value.strip()}
+    for variable in given.keys() - names.keys():
+        if variable.startswith(_PREFIX):
+            for near in difflib.get_close_matches(variable.removeprefix(_PREFIX).lower(), names.values(), 1, 0.85):
+                raise BadInput(f"unknown variable {variable}. Did you mean {variable_name(near)}?")
+    return {
+        name: _Setting(given[variable], variable)
+        for variable, name in names.items()
+        if variable in given and name in OPTIONS
+    }
+
+
+def _read_toml(path: Path) -> dict[str, object]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -76,15 +92,25 @@ def _from_file(path: Path) -> dict[str, _Setting]:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise BadInput(f"config file {path} is larger than 1 MiB")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise BadInput(f"cannot read config file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadInput(f"config file {path} is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"config file {path} is not valid TOML: {error}") from None
+        raise BadInput(f"config file {path} is not valid TOML: {error}{_quoted_line(text, str(error))}") from None
+
+
+def _quoted_line(text: str, error: str) -> str:
+    """With escapes, because the fault is often a character that looks like another, or like nothing."""
+    found = re.search(r"at line (\d+)", error)
+    return ": " + clipped(redacted(ascii(text.split("\n")[int(found[1]) - 1].strip("\r"))), 120) if found else ""
+
+
+def _from_file(path: Path) -> dict[str, _Setting]:
     settings: dict[str, _Setting] = {}
-    for key, value in table.items():
+    for key, value in _read_toml(path).items():
         if isinstance(value, dict):
             raise BadInput(f"{path}: settings go at the top of the file, not under [{key}]")
         name = _known(key.strip().lower().replace("-", "_"), f"key in {path}:")

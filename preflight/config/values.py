@@ -1,7 +1,9 @@
 """The kinds of value that options take, as people write them."""
 
+import os
 import re
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -40,12 +42,31 @@ def _bytes(value: Any) -> Any:
     return round(size) if isinstance(size, float) and abs(size) < 2**63 else size
 
 
+def _rate(value: Any) -> Any:
+    """GB/s only, and in that case: Gb/s would be eight times less."""
+    bare = value.strip().removesuffix("GB/s") if isinstance(value, str) else value
+    return _quantity(bare, {"": 1}, "gigabytes a second, such as 100 or 100GB/s")
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _path(value: Any) -> Any:
+    """No shell expands the ~ of a config file, or of `--report-dir=~/reports`."""
+    if not isinstance(value, str):
+        return value
+    if not value or "\0" in value:
+        raise ValueError("expected a path")
+    return os.path.expanduser(value)
+
+
 def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
 def _auto(value: Any) -> Any:
-    return None if isinstance(value, str) and value.strip().lower() == "auto" else value
+    return None if _lower_case(value) == "auto" else value
 
 
 def _callable(value: str) -> str:
@@ -75,7 +96,9 @@ Seconds = Annotated[float, Field(gt=0, le=7 * 86400), BeforeValidator(_seconds)]
 Size = Annotated[int, Field(gt=0, le=2**50), BeforeValidator(_bytes)]
 Count = Annotated[int, Field(ge=0, le=10**6), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=10**6), BeforeValidator(_number)]
-Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_rate)]
+BackendOrAuto = Annotated[Literal["auto", "nccl", "gloo"], BeforeValidator(_lower_case)]
+UserPath = Annotated[Path, BeforeValidator(_path)]
 RanksOrAuto = Annotated[Annotated[int, Field(ge=1, le=256), BeforeValidator(_number)] | None, BeforeValidator(_auto)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 CallableName = Annotated[str, AfterValidator(_callable)]

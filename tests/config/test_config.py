@@ -52,13 +52,36 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ('init_method = "tcp://host"', "expected tcp://host:port"),
         ('init_method = "tcp://me:hunter2@host:1"', "me:<hidden>@host"),
         ("[preflight]\nstrict = true", r"not under \[preflight\]"),
-        ("timeout = 90s", "not valid TOML.*line 1"),
+        ("timeout = 90s", "not valid TOML.*line 1.*'timeout = 90s'"),
+        ("strict = true\r\nbackend = \u201cgloo\u201d\r\n", r"line 2.*'backend = \\u201cgloo\\u201d'"),
+        ('skip = ["gpu"', "not valid TOML.*end of document"),
+        ('min_busbw = "100 Gb/s"', "gigabytes a second"),
+        ('report_dir = ""', "expected a path"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
     ],
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, says):
     with pytest.raises(BadInput, match=says):
         from_file(tmp_path, content)
+
+
+def test_values_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = load_config({"backend": "NCCL", "min_busbw": "100 GB/s", "report_dir": "~/reports"}, {})
+    assert (config.backend, config.min_busbw, config.report_dir) == ("nccl", 100, Path("/home/me/reports"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("TIMEOT", "TIMEOUT"), ("NUMWORKERS", "NUM_WORKERS"), ("strict", "STRICT")]
+)
+def test_a_misspelt_variable_is_refused(typed, meant):
+    with pytest.raises(BadInput, match=f"PREFLIGHT_{typed}. Did you mean PREFLIGHT_{meant}"):
+        load_config({}, {f"PREFLIGHT_{typed}": "1"})
+
+
+def test_other_peoples_variables_are_left_alone():
+    names = ("ARGS", "OPTS", "DIR", "REPORT", "PORT", "PORT_80_TCP", "SERVICE_HOST", "TERMINATION_LOG")
+    assert load_config({}, {f"PREFLIGHT_{name}": "1" for name in names}) == Config()
 
 
 @given(
