@@ -126,15 +126,18 @@ def test_a_newer_schema_is_refused(tmp_path):
     ("path", "format", "message"),
     [
         ("absent", "text", "cannot read .*absent: No such file"),
-        (".", "text", "no usable rank-N.json in .* Did you mean .*slurm-70.0"),
-        ("slurm-70.0/rank-0.json", "text", "not a usable summary.json"),
+        (".", "text", "holds no usable rank-N.json. Did you mean .*slurm-70.0"),
+        ("..", "text", "holds no usable rank-N.json. Did you mean .*slurm-70.0"),
+        ("slurm-70.0/rank-0.json", "text", r"only one rank's report. Did you mean .*slurm-70.0\?"),
+        ("slurm-70.0/report.html", "text", r"not a usable summary.json .* Did you mean .*slurm-70.0\?"),
         ("slurm-70.0", "htm", "Did you mean html"),
     ],
 )
 def test_bad_input_names_its_cause(tmp_path, path, format, message):
-    write(tmp_path / "slurm-70.0", JOB)
+    (reports := tmp_path / "preflight-reports").mkdir()
+    (write(reports / "slurm-70.0", JOB) / "report.html").write_text("<html>")
     with pytest.raises(BadInput, match=message):
-        report(tmp_path / path, format)
+        report(reports / path, format)
 
 
 def test_the_command_prints_to_a_terminal_that_knows_only_ascii(tmp_path):
