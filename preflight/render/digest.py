@@ -107,7 +107,8 @@ def job_facts(report: Report) -> list[str]:
     else:
         hosts = {rank.host for rank in report.ranks}
         if nodes := len(hosts - {None}):
-            facts.append(counted(nodes, "node") + (" seen" if None in hosts else ""))
+            partial = None in hosts or len(report.ranks) < report.world_size
+            facts.append(counted(nodes, "node") + (" seen" if partial else ""))
         facts.append(counted(report.world_size, "rank"))
     if report.backend:
         facts.append(f"NCCL {report.versions.get('nccl', '')}".strip() if report.backend == "nccl" else "gloo")

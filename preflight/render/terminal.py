@@ -10,8 +10,6 @@ from preflight.render import digest
 from preflight.render.lines import COLUMNS, Line, height, one_line, paint
 from preflight.render.tables import sweep_lines, topology_lines
 
-__all__ = ["Line", "brief", "finding_lines", "paint", "screen"]
-
 ROWS = 48
 _FEW_SIZES = 6
 _ROLL_LINES = 8
@@ -184,5 +182,7 @@ def _brief_verdict(report: Report) -> Line:
     facts = digest.job_facts(report)[0]
     if not isinstance(report, Summary):
         facts += f"; rank {report.rank} on {report.host}: {_label(report.verdict)[0]}"
-    note = f" {digest.CPU_ONLY}." if report.backend == "gloo" and report.verdict == "pass" else ""
-    return Line(f"preflight {digest.outcome(report)}: {_fitted(facts, 2 * COLUMNS)}.{note}")
+    passed = report.verdict == "pass"
+    warnings = f" with {digest.tally(problems)}" if passed and (problems := digest.problems(report)) else ""
+    note = f" {digest.CPU_ONLY}." if passed and report.backend == "gloo" else ""
+    return Line(f"preflight {digest.outcome(report)}{warnings}: {_fitted(facts, 2 * COLUMNS)}.{note}")

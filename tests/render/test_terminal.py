@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.model.causes import Cause
-from preflight.render.lines import COLUMNS, wants_colour
-from preflight.render.terminal import ROWS, Line, brief, finding_lines, paint, screen
+from preflight.render.lines import COLUMNS, Line, paint, wants_colour
+from preflight.render.terminal import ROWS, brief, finding_lines, screen
 from tests.render.reports import (
     failed,
     full_summary,
@@ -226,6 +226,11 @@ def test_brief_gives_the_verdict_the_culprit_and_the_fix():
         "  Fix: export NCCL_SOCKET_IFNAME==ens3",
     ]
     assert brief(summary(backend="gloo")) == "preflight PASSED: slurm job 70.0. GPUs and NCCL were not tested."
+    assert brief(summary([warned()])) == "preflight PASSED with 1 warning: slurm job 70.0."
+
+
+def test_the_header_does_not_take_the_nodes_that_were_seen_for_all():
+    assert "1 node seen, 8 ranks" in screen(summary(hosts=["hp-1"], world_size=8))
 
 
 @given(limit=st.integers(0, 4096))
