@@ -1,5 +1,6 @@
 # An Indexed Job whose pods train only after all of them have passed preflight.
 # For another number of pods, change completions, parallelism, WORLD_SIZE and PET_NNODES together.
+# For another name, change the Service and its selector, the Job, the subdomain and both addresses (JOB-0.SERVICE).
 apiVersion: v1
 kind: Service
 metadata:

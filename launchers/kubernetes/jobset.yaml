@@ -1,5 +1,6 @@
 # A JobSet whose pods train only after all of them have passed preflight.
 # For another number of pods, change completions, parallelism, WORLD_SIZE and PET_NNODES together.
+# For another name, change both addresses too (NAME-node-0-0.NAME).
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

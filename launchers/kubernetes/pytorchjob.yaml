@@ -1,5 +1,6 @@
 # A Kubeflow PyTorchJob whose pods train only after all of them have passed preflight.
 # For another number of pods, change the Worker's replicas and PET_NNODES (workers + 1) together.
+# For another name, change the Service and its selector, and MASTER_ADDR, which is the Service's name.
 #
 # The operator's Services name only Ready pods, and no pod is Ready while its init container runs.
 # This one names the master from the start.

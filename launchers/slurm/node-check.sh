@@ -7,6 +7,8 @@
 PYTHON=/opt/preflight/bin/python
 # Slurm keeps a hook's output only when it fails. This file has the latest run's, warnings and errors included.
 LOG=/var/log/preflight-node.log
+# For both hooks. With "--expect-gpus 8", a node fails if one of its GPUs has vanished from the bus.
+OPTIONS=""
 # --active adds an all-reduce between the job's GPUs. A health check never gets it: jobs may be running.
 PROLOG_OPTIONS=""
 # Add the folder of scontrol, if it is elsewhere.
@@ -25,7 +27,7 @@ isolated_python() {
 
 cd / || exit 0
 # shellcheck disable=SC2086
-output=$(isolated_python -m preflight node --drain ${SLURM_JOB_ID:+$PROLOG_OPTIONS} 2>&1)
+output=$(isolated_python -m preflight node --drain $OPTIONS ${SLURM_JOB_ID:+$PROLOG_OPTIONS} 2>&1)
 status=$?
 printf '%s\n' "$output" | tee "$LOG"
 

@@ -79,6 +79,13 @@ def test_the_health_check_drains_only_the_faulty_node(script, tmp_path):
     assert reasons["hp-2"].startswith("preflight: gpu-hardware: ")
 
 
+def test_the_script_passes_its_options_on(script, tmp_path):
+    text = script.replace('\nOPTIONS=""', '\nOPTIONS="--expect-gpus 8 --report-only"')
+    result = run(["env", "-i", "SLURMD_NODENAME=hp-1", executable(tmp_path / "hook", text)])
+    assert result.code == 0
+    assert "FAIL gpu-missing" in result.out
+
+
 @pytest.mark.parametrize(
     ("python", "logged"),
     [("/nowhere/python", "No such file"), (f'#!/bin/sh\nexec {sys.executable} -S "$@"\n', "No module named")],
