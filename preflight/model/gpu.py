@@ -13,7 +13,6 @@ class NvmlCode(IntEnum):
     GPU_IS_LOST = 15
     RESET_REQUIRED = 16
     VERSION_MISMATCH = 18
-    UNKNOWN = 999
 
 
 class Slowdown(IntFlag):
@@ -159,7 +158,7 @@ class Xid:
 
 @dataclass(frozen=True)
 class Exercise:
-    """A short, verified load on one device. Rates are the best of several rounds."""
+    """A short, verified load on one device. Rates are the best of many repeats."""
 
     size: int
     """The side of the matrices."""

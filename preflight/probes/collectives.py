@@ -1,6 +1,6 @@
 """One rank's work in a process group: verified all-reduces, timed as nccl-tests times them.
 
-NCCL and gloo take the same path. All that is particular to CUDA is in `_Device`.
+NCCL and gloo take the same path, but for a few steps that depend on `_Device.cuda`.
 """
 
 import time
@@ -41,17 +41,17 @@ class _Device:
         import torch
 
         torch.set_num_threads(1)
-        self._cuda: Any = torch.cuda if backend == "nccl" else None
+        self.cuda: Any = torch.cuda if backend == "nccl" else None
         self.free_bytes, self.name = free_host_bytes, "cpu"
-        if self._cuda:
+        if self.cuda:
             if index is None:
                 raise RuntimeError("this rank has no GPU, and NCCL needs one")
-            self._cuda.set_device(index)
-            self.free_bytes, self.name = self._cuda.mem_get_info(index)[0], f"cuda:{index}"
+            self.cuda.set_device(index)
+            self.free_bytes, self.name = self.cuda.mem_get_info(index)[0], f"cuda:{index}"
 
     def synchronise(self) -> None:
-        if self._cuda:
-            self._cuda.synchronize()
+        if self.cuda:
+            self.cuda.synchronize()
 
 
 class _Rank:
@@ -73,6 +73,10 @@ class _Rank:
         operation = getattr(self._dist.ReduceOp, op)
         self._device.synchronise()
         mark(step, waiting=True, extra_s=self._extra_s * times)
+        if self._device.cuda and times > 1:
+            # The mark wakes the runner, which can delay a rank by as long as NVLink takes for a whole all-reduce.
+            self._dist.all_reduce(self._torch.zeros(1, device=self._device.name))
+            self._device.synchronise()
         started = time.perf_counter()
         for _ in range(times):
             self._dist.all_reduce(tensor, op=operation)
@@ -90,14 +94,14 @@ class _Rank:
     def allocate(self, size: int) -> Any:
         return self._torch.empty(size // _FLOAT_BYTES, dtype=self._torch.float32, device=self._device.name)
 
-    def verify(self, tensor: Any) -> float:
+    def verify(self, tensor: Any, step: str = "all-reduce") -> float:
         """One all-reduce of known values. Returns its seconds."""
         size = tensor.numel() * _FLOAT_BYTES
         repeats = -(-min(tensor.numel(), _CHUNK) // PERIOD)
         own, expected = self._own.repeat(repeats), self._sum.repeat(repeats)
         for chunk in tensor.split(_CHUNK):
             chunk.copy_(own[: len(chunk)])
-        seconds = self._reduce(f"all-reduce {size_text(size)}", tensor)
+        seconds = self._reduce(f"{step} {size_text(size)}", tensor)
         for number, chunk in enumerate(tensor.split(_CHUNK)):
             if not self.wrong and not self._torch.equal(chunk, expected[: len(chunk)]):
                 bad = (chunk != expected[: len(chunk)]).nonzero()
@@ -111,8 +115,13 @@ class _Rank:
         times: dict[int, float] = {}
         started, last_s, last_cost_s = time.monotonic(), float("inf"), 0.0
         for number, size in enumerate(sizes):
-            tensor, begun = buffer[: size // _FLOAT_BYTES], time.monotonic()
-            first_s = self.verify(tensor)  # Also the warm-up, which may include making connections.
+            tensor = buffer[: size // _FLOAT_BYTES]
+            if self._device.cuda and plan.iterations:
+                # From 2.22 NCCL connects each algorithm at the first size that uses it. Those seconds are left out of
+                # the budget, or it could end the sweep below the sizes that are judged.
+                started += self.verify(tensor)
+            begun = time.monotonic()
+            first_s = self.verify(tensor)  # Also the warm-up.
             now = time.monotonic()
             seen = [
                 min(first_s, 2 * last_s),
@@ -157,7 +166,8 @@ def work_in_group(
     if plan.form_again:
         mark("form the group again", waiting=True)
         store = group.join(ticket.within("second"), member.index, member.size, backend)
-        rank.verify(buffer[:PERIOD])
+        # torch creates NCCL's communicator only at the first collective, so this is part of forming the group.
+        rank.verify(buffer[:PERIOD], "form the group again and all-reduce")
         mark("destroy the second group", waiting=True)
         group.leave(store, member.size)
     return Work(rows, rank.wrong)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import permutations
+from itertools import pairwise, permutations
 from typing import TYPE_CHECKING
 
 from preflight.model.gpu import Exercise
@@ -27,17 +27,18 @@ def exercise(ordinal: int, nvml_index: int | None, startup_s: float) -> Exercise
     side = _LARGEST_SIDE
     while side > 64 and side * side * _BYTES_PER_ELEMENT > torch.cuda.mem_get_info(ordinal)[0] / 4:
         side //= 2
-    # Loading cuBLAS from a cold network filesystem is part of starting up.
+    # CUDA loads a kernel at its first use. From a cold network filesystem, or from PTX, that is part of starting up.
     progress.mark("run the first kernel", extra_s=startup_s)
     # With entries of -1, 0 and 1 every sum is a small integer, which is exact even in half precision.
     left, right = (torch.randint(-1, 2, (side, side), device=device).half() for _ in range(2))
     product = torch.mm(left, right)
+    product_right = _is_product(left, right, product)
     original = _pattern(side * side, 0, "cpu")
     source = original.to(device)
     target = torch.zeros_like(source)
     progress.mark("start NVML")
     monitor = None if nvml_index is None else nvml.Monitor(nvml_index)
-    product_ms, copy_ms, vitals, product_right = [], [], [], True
+    product_ms, copy_ms, vitals = [], [], []
     for _ in range(_ROUNDS):
         progress.mark("multiply and copy")
         multiplying = _queue(partial(torch.mm, left, right, out=product), _REPEATS)
@@ -62,6 +63,7 @@ def peer_copies(ordinals: Sequence[int], startup_s: float) -> bool:
     """Copy between each ordered pair that claims peer access. Emits a pair as it begins, and then its PeerCopy."""
     import torch
 
+    progress.mark("start CUDA", extra_s=startup_s)
     pairs = [pair for pair in permutations(ordinals, 2) if torch.cuda.can_device_access_peer(*pair)]
     devices = {ordinal: _open(ordinal, startup_s) for ordinal in sorted({one for pair in pairs for one in pair})}
     for salt, (source, target) in enumerate(pairs):
@@ -84,6 +86,7 @@ def peer_copies(ordinals: Sequence[int], startup_s: float) -> bool:
 def _open(ordinal: int, startup_s: float) -> str:
     import torch
 
+    torch.set_num_threads(1)  # A thread for every core, in every rank, would use up a container's CPU quota.
     progress.mark(f"create a context on cuda:{ordinal}", extra_s=startup_s)
     torch.cuda.set_device(ordinal)
     torch.cuda.synchronize(ordinal)
@@ -91,15 +94,18 @@ def _open(ordinal: int, startup_s: float) -> str:
 
 
 def _queue(operation: Callable[[], object], repeats: int) -> Callable[[], float]:
-    """Queue an operation on the current device. Once that is synchronised, the result gives its time in ms."""
+    """Queue an operation on the current device. Once that is synchronised, the result gives its best time in ms.
+
+    Each repeat is timed apart, because the GPU sits idle whenever this process loses its core between two of them.
+    """
     import torch
 
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-    start.record()
-    for _ in range(repeats):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]  # type: ignore[no-untyped-call]
+    events[0].record()
+    for event in events[1:]:
         operation()
-    end.record()
-    return lambda: float(start.elapsed_time(end)) / repeats
+        event.record()
+    return lambda: min(float(start.elapsed_time(end)) for start, end in pairwise(events))
 
 
 def _pattern(elements: int, salt: int, device: str) -> "Tensor":

@@ -41,7 +41,9 @@ def _visible():
     """Entries for CUDA_VISIBLE_DEVICES. The tests' own process must not start CUDA."""
     given = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
     code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    count = int(run([sys.executable, "-c", code], given).out or 0)
+    result = run([sys.executable, "-c", code], given, timeout=600)
+    assert result.code == 0, result.text  # A broken torch must not look like a machine without a GPU.
+    count = int(result.out.split()[-1])
     return (given["CUDA_VISIBLE_DEVICES"].split(",") if given else list(map(str, range(count))))[:count]
 
 
@@ -96,7 +98,8 @@ def test_every_gpu_of_this_machine(gpus, tmp_path):
         pytest.skip("needs two GPUs")
     assert codes([Process(preflight(tmp_path), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})]) == [0]
     report = summary(tmp_path)
-    assert status(report, "transport.used") <= {"pass", "warn"} and report["sweep"][-1]["floor_GBps"]
+    assert status(report, "transport.used") in ({"pass"}, {"warn"})
+    assert report["sweep"][-1]["bytes"] == 2**27 and report["sweep"][-1]["floor_GBps"]
 
 
 def test_two_ranks_on_one_gpu_pose_as_two_hosts(pair, tmp_path):
@@ -136,7 +139,7 @@ def _worker_in_a_group(task):
 
 @pytest.mark.parametrize(("blow", "cause"), [(signal.SIGKILL, "rank-crashed"), (signal.SIGSTOP, "rank-stalled")])
 def test_a_peer_is_killed_or_frozen(pair, tmp_path, blow, cause):
-    tasks = pair(preflight(tmp_path, "--op-timeout", "15", "--max-bytes", "512M"), NCCL_SET_THREAD_NAME=1)
+    tasks = pair(preflight(tmp_path, "--max-bytes", "512M"), NCCL_SET_THREAD_NAME=1)
     _worker_in_a_group(tasks[1]).send_signal(blow)
     assert codes(tasks) == [1, 1]
     assert [(found["cause"], found["ranks"]) for found in findings(summary(tmp_path), "fail")] == [(cause, [1])]

@@ -75,7 +75,7 @@ def _cause(ending: Ending) -> Cause:
 
 
 def speeds(posts: list[tuple[Seat, Paces]]) -> list[Finding]:
-    """Each rate is the best of three rounds, so a slow GPU has been measured again."""
+    """Each rate is the best repeat of three rounds, so a slow GPU has been measured again."""
     kinds: dict[str, list[tuple[Seat, Pace]]] = {}
     for seat, paces in posts:
         for pace in paces.gpus:
