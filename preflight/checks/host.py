@@ -1,4 +1,4 @@
-"""Do torch, CUDA, NCCL and the driver fit each other and these GPUs, and are the limits high enough?"""
+"""Do torch, CUDA, NCCL and the driver fit each other and these GPUs?"""
 
 import re
 import shlex
@@ -9,25 +9,17 @@ from preflight.model.causes import Cause
 from preflight.model.findings import Check, Finding
 from preflight.model.gpu import Capability, Device, NvmlCode, Survey
 from preflight.model.outcome import Ending
-from preflight.model.software import Limits, Software, version_of
-from preflight.model.text import size_text
-from preflight.model.transport import CONNECTION_BYTES
+from preflight.model.software import Software, version_of
 
 SOFTWARE = Check("host.software", "Which torch, CUDA, NCCL and driver are these, and is torch built for GPUs?")
 DRIVER = Check("host.driver", "Does the driver answer, match its libraries and support torch's CUDA?")
 KERNELS = Check("host.architecture", "Does this torch have kernels for these GPUs?")
 NCCL = Check("host.nccl", "Is the loaded NCCL the one that torch was built for?")
 ORIGIN = Check("host.environment", "Does torch come from the active environment?")
-MEMLOCK = Check("host.memlock", "May RDMA lock the memory that it needs?")
-OPEN_FILES = Check("host.open-files", "May a task open a socket to each of its peers?")
-STACK = Check("host.stack", "Will NCCL's threads get enough stack?")
 
 _DRIVER_MISMATCH_CODES = {34, 803, 804}
 """CUDA's: the stub library was loaded; the library does not match the driver; forward compatibility cannot work."""
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
-_AMPLE_MEMLOCK = 4 * 2**30
-_USUAL_OPEN_FILES = 1024
-_SAFE_STACK = 2 * 2**20
 
 
 def versions(found: Mapping[str, str]) -> Finding:
@@ -57,10 +49,13 @@ def silent_driver(ending: Ending) -> Finding:
             f"The GPUs' health is unknown: the query {ending}.",
             fix="pip uninstall -y pynvml && pip install --force-reinstall nvidia-ml-py",
         )
+    fix = "Exclude the node. Its operator should read `dmesg | grep NVRM`, and reboot it."
+    if ending.how == "timed-out" and ending.step.startswith("start"):
+        fix += " If nvidia-smi is merely slow, turn persistence mode on: sudo nvidia-smi -pm 1"
     return DRIVER.failed(
         Cause.GPU_HARDWARE if "GPU" in ending.step else Cause.DRIVER_MISMATCH,
         f"The NVIDIA driver does not answer: a query {ending}.",
-        fix="Exclude the node. Its operator should read `dmesg | grep NVRM`, and reboot it.",
+        fix=fix,
     )
 
 
@@ -157,49 +152,6 @@ def torch_origin(software: Software) -> Finding:
         Cause.SOFTWARE_BROKEN,
         f"torch comes from {software.folder}, outside the active environment {software.environment}.",
         fix="export PYTHONNOUSERSITE=1" if software.from_user_site else f"Run {python}, with no torch on PYTHONPATH.",
-    )
-
-
-def memlock(limits: Limits, uses_rdma: bool, certainly: bool) -> Finding:
-    """`certainly`: the job is known to span nodes."""
-    if not uses_rdma:
-        return MEMLOCK.skipped("the job does not use RDMA")
-    if limits.memlock is None or limits.memlock >= _AMPLE_MEMLOCK:
-        return MEMLOCK.passed("locked memory is ample")
-    judge = MEMLOCK.failed if certainly and limits.memlock < CONNECTION_BYTES else MEMLOCK.warned
-    return judge(
-        Cause.MEMLOCK_LIMIT,
-        f"Only {size_text(limits.memlock)} may be locked, and RDMA locks {size_text(CONNECTION_BYTES)} "
-        "for each of NCCL's connections.",
-        fix="ulimit -l unlimited  # Slurm: LimitMEMLOCK=infinity for slurmd; docker: --ulimit memlock=-1",
-    )
-
-
-def open_files(limits: Limits, tasks: int, hosts_store: bool) -> Finding:
-    """The store's host holds a socket for every task, whatever else is open."""
-    needed = 32 + (tasks if hosts_store else 0)
-    advised = max(_USUAL_OPEN_FILES, 4 * needed)
-    if limits.open_files is None or limits.open_files >= advised:
-        return OPEN_FILES.passed("the limit on open files is ample")
-    judge = OPEN_FILES.failed if limits.open_files < needed else OPEN_FILES.warned
-    return judge(
-        Cause.FD_LIMIT,
-        f"A process may open {limits.open_files} files. This job needs at least {needed}, and should have {advised}.",
-        fix=f"ulimit -n {max(65536, advised)}",
-    )
-
-
-def stack(limits: Limits, nccl: str | None) -> Finding:
-    """With no limit, glibc gives each thread only 2 MiB. NCCL sets its own size from 2.28."""
-    if not nccl:
-        return STACK.skipped("the job does not use NCCL")
-    if version_of(nccl) >= (2, 28) or (limits.stack or 0) > _SAFE_STACK:
-        return STACK.passed("NCCL's threads get enough stack")
-    limit = "An unlimited stack" if limits.stack is None else "The stack limit"
-    return STACK.warned(
-        Cause.FD_LIMIT,
-        f"{limit} leaves {size_text(limits.stack or _SAFE_STACK)} for each thread, which NCCL {nccl} can overflow.",
-        fix="ulimit -s 8192",
     )
 
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from preflight.checks import host as rules
+from preflight.checks import limits
 from preflight.checks.gpu import presence
 from preflight.checks.transport.infiniband import usable_ports
 from preflight.model.findings import Finding
@@ -12,7 +13,8 @@ from preflight.model.job import Kit
 from preflight.model.launch import TcpAddress
 from preflight.model.software import Software
 from preflight.model.transport import Rdma
-from preflight.probes import cuda_driver, infiniband, limits, nvml, pci
+from preflight.probes import cuda_driver, infiniband, nvml, pci
+from preflight.probes.limits import limits as read_limits
 from preflight.probes.nccl_settings import nccl_settings, rules_version
 from preflight.probes.software import software as read_software
 from preflight.runtime.task import Call, Task
@@ -50,7 +52,7 @@ def run(task: Task) -> None:
             *_limits(task),
         )
     else:
-        checks = (rules.KERNELS, rules.NCCL, rules.ORIGIN, rules.MEMLOCK, rules.OPEN_FILES, rules.STACK)
+        checks = (rules.KERNELS, rules.NCCL, rules.ORIGIN, limits.MEMLOCK, limits.OPEN_FILES, limits.STACK)
         task.own(*(check.skipped("needs the job's own torch and limits") for check in checks))
 
 
@@ -119,12 +121,12 @@ def _with_cuda(task: Task, found: Survey, software: Software) -> tuple[Survey, F
 
 
 def _limits(task: Task) -> list[Finding]:
-    launch, own, on_nccl = task.launch, limits.limits(), task.kit.backend == "nccl"
+    launch, own, on_nccl = task.launch, read_limits(), task.kit.backend == "nccl"
     spans_nodes = launch.nodes > 1 if launch.nodes else launch.world > (launch.local_world or 1)
     uses_rdma = on_nccl and spans_nodes and bool(usable_ports(rdma(task), settings_of(task)))
     hosts_store = launch.rank == 0 and isinstance(launch.address, TcpAddress) and not launch.address.agent
     return [
-        rules.memlock(own, uses_rdma, certainly=bool(launch.nodes or launch.local_world)),
-        rules.open_files(own, launch.world, hosts_store),
-        rules.stack(own, task.kit.versions.get("nccl") if on_nccl else None),
+        limits.memlock(own, uses_rdma, certainly=bool(launch.nodes or launch.local_world)),
+        limits.open_files(own, launch.world, hosts_store),
+        limits.stack(own, task.kit.versions.get("nccl") if on_nccl else None),
     ]

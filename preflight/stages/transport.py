@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from preflight.checks.transport import infiniband, local, peer, settings
+from preflight.checks.transport import infiniband, local, pci_tree, peer, settings
 from preflight.model.figures import Figures, Topology
 from preflight.model.gpu import Device, Survey
 from preflight.model.software import version_of
@@ -61,6 +61,7 @@ def _local(task: Task, survey: Survey, platform: Platform) -> local.Local:
         visible=tuple(_wiring(survey, device).bus_id for device in survey.cuda.devices),
         p2p_level=settings.p2p_level(chosen, nccl, platform, task.seat.node_ranks),
         buffers_in_shm=settings.buffers_in_shm(chosen, nccl, survey.cuda.version or (), runtime),
+        buffers_resized=settings.buffers_resized(chosen),
         for_nccl=on_nccl or task.launch.kubernetes or task.launch.launcher == "kubernetes",
         rails=infiniband.Rails(tuple(sorted(port.gbit_per_s for port in ports))),
     )
@@ -91,4 +92,4 @@ def _check_pci_tree(task: Task, survey: Survey, mine: local.Local, platform: Pla
     peer_traffic = over_pcie or bool(mine.rails.rates)
     calls = [Call(pci.paths, [gpu.bus_id for gpu in mine.gpus])] if peer_traffic and not platform.virtual else []
     paths = [path for outcome in task.work(calls) for path in outcome.value or ()]
-    task.own(*peer.pci_tree(paths, platform, peer_traffic))
+    task.own(*pci_tree.examine(paths, platform, peer_traffic))

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.checks import host
+from preflight.checks import host, limits
 from preflight.model.gpu import CudaView, Device, DriverError, Gpu, Inventory, Survey
 from preflight.model.outcome import Ending
 from preflight.model.software import Limits, Software
@@ -49,6 +49,11 @@ def test_the_driver_must_reach_only_the_major_version():
     assert host.driver_mismatch(Survey(cuda=CudaView(DriverError(803, "mismatch"))), TORCH).fails()
 
 
+def test_a_driver_that_is_slow_to_start_may_only_lack_persistence():
+    assert "nvidia-smi -pm 1" in host.silent_driver(Ending("timed-out", "start NVML")).fix
+    assert "nvidia-smi -pm 1" not in host.silent_driver(Ending("timed-out", "query GPU 2")).fix
+
+
 def test_a_broken_binding_is_not_the_nodes_fault():
     ending = Ending("raised", "start NVML", error="ImportError: pynvml")
     assert verdict(host.silent_driver(ending)) == ("warn", "software-broken")
@@ -89,12 +94,12 @@ def test_where_torch_comes_from(changes, status):
         (65536, False, True, "skip"),
         (65536, True, True, "fail"),
         (65536, True, False, "warn"),
-        (64 * MIB, True, True, "warn"),
+        (8 * MIB, True, True, "warn"),
         (None, True, True, "pass"),
     ],
 )
 def test_memlock_matters_only_for_rdma(limit, uses_rdma, certainly, status):
-    assert host.memlock(Limits(limit, None, None), uses_rdma, certainly).status == status
+    assert limits.memlock(Limits(limit, None, None), uses_rdma, certainly).status == status
 
 
 @pytest.mark.parametrize(
@@ -102,11 +107,11 @@ def test_memlock_matters_only_for_rdma(limit, uses_rdma, certainly, status):
     [(8, True, "pass"), (512, True, "warn"), (2048, True, "fail"), (2048, False, "pass")],
 )
 def test_the_stores_host_needs_a_file_for_each_task(tasks, hosts_store, status):
-    assert host.open_files(Limits(None, 1024, None), tasks, hosts_store).status == status
+    assert limits.open_files(Limits(None, 1024, None), tasks, hosts_store).status == status
 
 
 @pytest.mark.parametrize(
     ("limit", "nccl", "status"), [(None, "2.27.5", "warn"), (None, "2.28.3", "pass"), (8 * MIB, "2.18.1", "pass")]
 )
 def test_an_unlimited_stack_is_a_small_one(limit, nccl, status):
-    assert host.stack(Limits(None, None, limit), nccl).status == status
+    assert limits.stack(Limits(None, None, limit), nccl).status == status

@@ -31,7 +31,7 @@ def message(report, check):
     ("name", "row", "paths"),
     [
         ("v100-pcie", "X NODE SYS SYS", "SHM (NODE, SYS)"),
-        ("v100-nvlink", "X NV1 NV1 NV2 NV2 SYS SYS SYS", "P2P (NV1, NV2) and SHM (SYS)"),
+        ("v100-nvlink", "X NV1 NV1 NV2 NV2 SYS SYS SYS", "P2P (NV1, NV2, NVB)"),
         ("a100", "X" + " NV12" * 7, "P2P (NV12)"),
         ("h100", "X" + " NV18" * 7, "P2P (NV18)"),
     ],

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.checks.transport import infiniband, local, nccl_log, peer, settings
+from preflight.checks.transport import infiniband, local, nccl_log, pci_tree, peer, settings
 from preflight.model.outcome import Ending, Outcome
 from preflight.model.transport import Hop, PciPath, PeerCopy, Platform, Port, Rdma, SharedMemory, Wiring
 from tests.gpu.facts import MIB, cube_mesh, seat, two_sockets, verdict, wired
@@ -53,6 +53,7 @@ def test_where_nccl_keeps_its_buffers(chosen, nccl, driver, in_shm):
     [
         (two_sockets(), {}, "fail"),
         (two_sockets(), {"buffers_in_shm": False}, "warn"),
+        (two_sockets(), {"buffers_resized": settings.buffers_resized({"NCCL_BUFFSIZE": "1048576"})}, "warn"),
         (two_sockets(), {"p2p_level": "SYS"}, "warn"),
         (two_sockets(), {"shm": SharedMemory(1024 * MIB)}, "pass"),
         (two_sockets(), {"shm": SharedMemory(None)}, "pass"),
@@ -66,6 +67,19 @@ def test_where_nccl_keeps_its_buffers(chosen, nccl, driver, in_shm):
 def test_dockers_64_mib_fail_only_where_nccl_needs_more(gpus, changes, status):
     post = replace(local.Local(SharedMemory(64 * MIB), tuple(gpus), buffers_in_shm=True), **changes)
     assert local.shared_memory([(seat(ranks=range(len(gpus))), post)]).status == status
+
+
+@pytest.mark.parametrize(
+    ("indices", "level", "paths"),
+    [
+        ((0, 1, 5), "PXB", "P2P (NV1, NV2, NVB)"),
+        ((0, 1, 5), "NVL", "P2P (NV1, NV2) and SHM (SYS)"),
+        ((0, 5), "PXB", "SHM (SYS)"),
+    ],
+)
+def test_a_cube_mesh_relays_only_through_the_jobs_own_gpus(indices, level, paths):
+    post = local.Local(SharedMemory(), tuple(cube_mesh()[index] for index in indices), p2p_level=level)
+    assert local.topology([(seat(), post)]).message == f"{paths} between local GPUs"
 
 
 def test_pods_of_one_machine_are_warned_and_others_are_not():
@@ -112,7 +126,7 @@ def test_a_copy_is_slow_beside_others_over_the_same_link():
 
 def test_acs_and_the_iommu_matter_only_on_bare_metal():
     def judge(path, platform):
-        return [finding.status for finding in peer.pci_tree([path], platform, peer_traffic=True)]
+        return [finding.status for finding in pci_tree.examine([path], platform, peer_traffic=True)]
 
     bad = PciPath("0000:1a:00.0", ("0000:18:00.0",), "DMA-FQ")
     assert judge(bad, Platform()) == ["warn", "warn"]

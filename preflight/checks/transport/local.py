@@ -34,6 +34,7 @@ class Local:
     p2p_level: str = "PXB"
     buffers_in_shm: bool = False
     """NCCL keeps the buffers of its SHM transport in /dev/shm, and not in cuMem's host memory."""
+    buffers_resized: bool = False
     for_nccl: bool = False
     """The job runs NCCL, or is one whose placement says that it will."""
     rails: infiniband.Rails = field(default_factory=infiniband.Rails)
@@ -65,7 +66,7 @@ def topology(node: Node) -> Finding:
     gpus, level = _gpus(node), node[0][1].p2p_level
     if len(gpus) < 2:
         return TOPOLOGY.skipped("one GPU on each node" if gpus else "no GPU is in use")
-    pairs = [(one.link_to(other), uses_p2p(one, other, level)) for one, other in combinations(gpus, 2)]
+    pairs = [_path(one, other, gpus, level) for one, other in combinations(gpus, 2)]
     if any(p2p is None for _, p2p in pairs):
         return TOPOLOGY.skipped("the node's GPUs are hidden from each other's tasks")
     ways = (("P2P", True), ("SHM", False))
@@ -84,7 +85,8 @@ def shared_memory(node: Node) -> Finding:
     if free >= advised:
         return SHM.passed(f"/dev/shm has room for {ranks} ranks", headline=True, advised_bytes=advised)
     islands = _islands(_gpus(node), first.p2p_level)
-    certain = islands * _CHANNELS * CONNECTION_BYTES if first.buffers_in_shm and islands > 1 else 0
+    known = first.buffers_in_shm and not first.buffers_resized and islands > 1
+    certain = islands * _CHANNELS * CONNECTION_BYTES if known else 0
     need = f"needs at least {size_text(certain)}, and up to" if free < certain else "may need up to"
     return (SHM.failed if free < certain else SHM.warned)(
         Cause.SHM_TOO_SMALL,
@@ -120,6 +122,14 @@ def locality(posts: Node) -> list[Finding]:
 
 def _gpus(node: Node) -> list[Wiring]:
     return list({gpu.bus_id: gpu for _, local in node for gpu in local.gpus}.values())
+
+
+def _path(one: Wiring, other: Wiring, gpus: Sequence[Wiring], level: str) -> tuple[str, bool | None]:
+    """The link, and whether NCCL uses P2P on it. NVB is NCCL's name for two NVLinks with a GPU between them."""
+    relayed = not one.nvlinks_to(other) and any(one.nvlinks_to(gpu) and gpu.nvlinks_to(other) for gpu in gpus)
+    if relayed and level not in ("LOC", "NVL"):
+        return "NVB", True
+    return one.link_to(other), uses_p2p(one, other, level)
 
 
 def _islands(gpus: Iterable[Wiring], level: str) -> int:

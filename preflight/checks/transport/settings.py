@@ -12,6 +12,11 @@ SETTINGS = Check("transport.settings", "Do NCCL's settings leave P2P and shared 
 _LEVELS = ("LOC", "NVL", "NVB", "PIX", "PXB", "PHB", "SYS")
 _NUMBERED_LEVELS = ("LOC", "PIX", "PXB", "PHB", "SYS")
 
+_SHRINKING = (
+    *("NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"),
+    *("NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_CTAS"),
+)
+
 
 def number(settings: Mapping[str, str], name: str) -> int | None:
     """As strtoll reads it, so "true" is 0. None if it is not set."""
@@ -40,6 +45,11 @@ def buffers_in_shm(
     asked = number(settings, "NCCL_CUMEM_HOST_ENABLE")
     wanted = nccl >= (2, 24) and driver >= (12, 6) if asked in (None, -1) else asked
     return not shm_off(settings) and not (possible and wanted)
+
+
+def buffers_resized(settings: Mapping[str, str]) -> bool:
+    """Whether a setting may give NCCL smaller or fewer buffers than usual."""
+    return any(settings.get(name) for name in _SHRINKING)
 
 
 def p2p_level(settings: Mapping[str, str], nccl: tuple[int, ...], platform: Platform, gpus: int) -> str:
