@@ -1,5 +1,6 @@
 """Is the all-reduce as fast as its links, the user's floor and an earlier run say it should be?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
@@ -21,6 +22,7 @@ NODES = Check(
     "collectives.node-bandwidth", "Does each node's own all-reduce reach its floor, and keep up with its peers?"
 )
 BASELINE = Check("collectives.baseline", "Is the all-reduce as fast as it was in --baseline?")
+REACH = Check("collectives.max-bytes", "Did the sweep reach the --max-bytes that was given?")
 
 _SLOWER, _FAR_SLOWER = 0.8, 0.5
 _BRAKES = (
@@ -38,9 +40,16 @@ class Measured:
     kinds: tuple[Kind, ...] = ()
     """The transports that NCCL used within the node."""
     platform: Platform = field(default_factory=Platform)
-    network: Link | None = None
-    """What its ranks used to leave the node."""
+    cards: tuple[int, ...] = ()
+    """NCCL's numbers for the cards, other than sockets, by which its ranks left the node."""
+    rdma_gbit: tuple[float, ...] = ()
+    """The rates of the node's usable RDMA ports."""
+    tcp_gbit: float | None = None
+    """The slowest of NCCL's socket interfaces."""
     brakes: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
+    """Those that it may run on."""
+    cpu_quota: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,8 @@ class _Group:
     seats: Sequence[Seat]
     rows: Sequence[SweepRow]
     link: Link | None
-    brakes: Sequence[str]
+    handicap: str | None
+    """The fix for something that can hold healthy links below their model."""
     blame: Mapping[str, Any]
 
     @property
@@ -81,7 +91,7 @@ class Review:
             link, blame = floors.across_nodes(links, len(nodes)), {}
         if demands.min_busbw or demands.backend != "nccl":
             link = None
-        self._job = _Group(seats, rows, link, sorted({name for node in nodes for name in node.brakes}), blame)
+        self._job = _Group(seats, rows, link, next((node.handicap for node in nodes if node.handicap), None), blame)
         self._nodes = [node for node in nodes if node.rows] if len(nodes) > 1 else []
 
     def floors(self) -> dict[int, float]:
@@ -96,7 +106,7 @@ class Review:
         largest, floor = self._job.rows[-1], self._demands.min_busbw
         if floor and largest.busbw_GBps < floor:
             message = f"{_seen(largest)}, twice, and --min-busbw is {floor:g}. {pairs}"
-            job = BANDWIDTH.failed(Cause.LOW_BANDWIDTH, message.strip(), **(blame or {}))
+            job = BANDWIDTH.failed(Cause.LOW_BANDWIDTH, message.strip(), fix=self._job.handicap, **(blame or {}))
         else:
             job = _below_floor(BANDWIDTH, self._job) or self._job_passed()
         return [job, *self._each_node(), *self._against_baseline()]
@@ -147,6 +157,19 @@ def brakes(environ: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(name for name in _BRAKES if environ.get(name, "0") not in ("", "0"))
 
 
+def reach(largest: int, asked: int, backend: Backend) -> Finding:
+    """The time budget does not cut a size that was asked for, so only memory can have."""
+    if largest >= asked:
+        return REACH.passed(f"the sweep reached {size_text(largest)}")
+    memory = "GPU" if backend == "nccl" else "host"
+    return REACH.warned(
+        Cause.GPU_OOM if backend == "nccl" else Cause.HOST_OOM,
+        f"The sweep stopped at {size_text(largest)}, short of the {size_text(asked)} of --max-bytes: "
+        f"its buffer may take only a quarter of the {memory} memory that is free for a rank.",
+        fix=f"Pass --max-bytes {largest}, or leave {size_text(4 * asked)} of {memory} memory free for each rank.",
+    )
+
+
 def best(first: Sequence[SweepRow], second: Sequence[SweepRow]) -> tuple[SweepRow, ...]:
     """The first sweep, with the second's rows where they are faster."""
     again = {row.bytes: row for row in second}
@@ -158,12 +181,26 @@ def _node(posts: Sequence[tuple[Seat, Measured]]) -> _Group:
     gpus = [gpu for _, measured in posts for gpu in measured.gpus]
     kinds = {kind for _, measured in posts for kind in measured.kinds}
     link = floors.within_node(gpus, kinds, first.platform) if len(gpus) > 1 else None
-    return _Group(seats, first.rows, link, first.brakes, blaming(seats))
+    return _Group(seats, first.rows, link, _handicap([measured for _, measured in posts], len(gpus)), blaming(seats))
+
+
+def _handicap(tasks: Sequence[Measured], gpus: int) -> str | None:
+    """A rank spins on a core while it waits for its GPU, so ranks that share cores time each other's turns."""
+    if names := sorted({name for task in tasks for name in task.brakes}):
+        return f"unset {' '.join(names)}  # which can slow NCCL down"
+    cpus = len({cpu for task in tasks for cpu in task.cpus})
+    cores = min(cpus or math.inf, *(task.cpu_quota or math.inf for task in tasks))
+    if cores < gpus:
+        return f"Give each rank a core (Slurm: --cpus-per-gpu). {gpus} ranks share {cores:g}, which slows the sweep."
+    return None
 
 
 def _network(posts: Sequence[tuple[Seat, Measured]]) -> Link:
-    links = [measured.network for _, measured in posts if measured.network]
-    return max(links, key=lambda link: link.GBps, default=floors.over_tcp(None))
+    """Each task's log shows only the cards of its own ranks."""
+    cards, first = {card for _, measured in posts for card in measured.cards}, posts[0][1]
+    if cards and first.rdma_gbit:
+        return floors.over_rdma(first.rdma_gbit, len(cards))
+    return floors.over_tcp(first.tcp_gbit)
 
 
 def _seen(row: SweepRow) -> str:
@@ -176,13 +213,13 @@ def _below_floor(check: Check, group: _Group) -> Finding | None:
     low = [row for row in group.rows if link and row.busbw_GBps < (link.floor(row.bytes, group.ranks) or 0)]
     if not link or not low:
         return None
-    row, unset = low[-1], " ".join(group.brakes)
-    fails = link.firm and not group.brakes and row is group.rows[-1]
+    row = low[-1]
+    fails = link.firm and not group.handicap and row is group.rows[-1]
     where = "Within this node" if link.nodes == 1 else f"Across {link.nodes} nodes"
     return (check.failed if fails else check.warned)(
         Cause.LOW_BANDWIDTH,
         f"{where}, {_seen(row)}{', twice' if fails else ''}. The floor: {link.explain(row.bytes, group.ranks)}.",
-        fix=f"unset {unset}  # which can slow NCCL down" if unset else None,
+        fix=group.handicap,
         **group.blame,
     )
 

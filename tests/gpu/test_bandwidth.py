@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preflight.checks import floors
-from preflight.checks.bandwidth import Demands, Measured, Review, best, brakes
+from preflight.checks.bandwidth import Demands, Measured, Review, best, brakes, reach
 from preflight.config.sources import load_config
 from preflight.model.baseline import Baseline
 from preflight.model.errors import BadInput
 from preflight.model.figures import Figures, SweepRow
 from preflight.model.transport import Platform, Wiring
 from preflight.probes.baseline import load_baseline
-from tests.gpu.facts import MIB, cube_mesh, seat, switched, two_sockets, wired
+from tests.gpu.facts import MIB, cube_mesh, seat, switched, two_sockets, verdict, wired
 from tests.lab.job import PREFLIGHT, ROOT, run
 
 # nccl-tests on four V100-PCIE-16GB across two sockets: in-place microseconds by MiB.
@@ -55,14 +55,47 @@ def test_four_real_v100s_pass_at_every_size_and_a_third_of_their_speed_fails():
         {"platform": Platform(virtual=True)},
         {"kinds": ()},
         {"brakes": ("NCCL_MAX_NCHANNELS",)},
+        {"cpus": (0, 1)},
+        {"cpus": tuple(range(64)), "cpu_quota": 1.5},
         {"gpus": tuple(Wiring(str(gpu), (7, 0)) for gpu in range(4))},
         {"gpus": tuple(wired(4, lambda a, b: "SYS", capability=(8, 9)))},
         {"rows": (*v100_rows(3)[:-1], v100_rows()[-1])},
     ],
-    ids=["virtual", "no-log", "tuned", "hidden", "unknown-generation", "a-dip"],
+    ids=["virtual", "no-log", "tuned", "few-cores", "cpu-quota", "hidden", "unknown-generation", "a-dip"],
 )
 def test_a_floor_in_doubt_only_warns(doubt):
     assert outcomes(review(v100_node(3, **doubt))) == [("bandwidth", "warn", "h0")]
+
+
+def one_task_per_gpu(node, rows, own):
+    """The posts of four tasks. `own` gives what differs between them."""
+    return [
+        (seat(4 * node + n, node=node), Measured(rows, (gpu,), ("SHM",), **own(n)))
+        for n, gpu in enumerate(two_sockets())
+    ]
+
+
+@pytest.mark.parametrize(("cores", "status"), [(4, "fail"), (2, "warn")])
+def test_the_cores_of_a_nodes_tasks_are_counted_together(cores, status):
+    posts = one_task_per_gpu(0, v100_rows(3), lambda n: {"cpus": (n % cores,)})
+    [finding] = Review(posts, v100_rows(3), NCCL).findings()
+    assert (finding.status, "4 ranks share 2" in finding.fix) == (status, status == "warn")
+
+
+def test_the_cards_of_a_nodes_tasks_are_counted_together():
+    def own(n):
+        return {"cards": (n // 2,), "rdma_gbit": (25, 25, 25)}
+
+    posts = [post for node in (0, 1) for post in one_task_per_gpu(node, v100_rows(), own)]
+    assert Review(posts, v100_rows(), NCCL).findings()[0].evidence["arithmetic"].startswith("2 RDMA ports x 25 Gb/s")
+
+
+def test_a_sweep_that_memory_cut_short_says_so():
+    assert reach(16 * MIB, 16 * MIB, "nccl").status == "pass"
+    assert [verdict(reach(MIB, 16 * MIB, backend)) for backend in ("nccl", "gloo")] == [
+        ("warn", "gpu-oom"),
+        ("warn", "host-oom"),
+    ]
 
 
 def test_across_nodes_only_the_slow_node_fails():

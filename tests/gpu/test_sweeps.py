@@ -25,18 +25,12 @@ def only(report, check):
 
 
 def test_cpus_that_pose_as_nvlink_fail_its_floor(tmp_path):
-    flags = [
-        "--only",
-        "collectives,transport.used",
-        "--min-bytes",
-        "8M",
-        "--max-bytes",
-        "16M",
-        "--report-dir",
-        tmp_path,
-    ]
-    result = run([*PREFLIGHT, *flags], h100(2).with_torch(free_bytes=2**28).env(tmp_path, cuda=True))
+    """They also have room for only 16 MiB of the 64 that are asked for."""
+    flags = ["--only", "collectives,transport.used", "--min-bytes", "8M", "--max-bytes", "64M"]
+    env = h100(2).with_torch(free_bytes=100 * MIB).env(tmp_path, cuda=True)
+    result = run([*PREFLIGHT, *flags, "--report-dir", tmp_path], env)
     report = summary(tmp_path)
+    assert "stopped at 16 MiB, short of the 64 MiB" in only(report, "collectives.max-bytes")["message"]
     low = only(report, "collectives.bandwidth")
     assert (result.code, low["status"], low["cause"], low["ranks"]) == (1, "fail", "low-bandwidth", [0, 1])
     assert "twice" in low["message"] and "18 NVLinks x 20.6 = 371 GB/s" in low["message"]

@@ -14,6 +14,7 @@ from preflight.model.job import Ruling, Seat
 from preflight.model.transport import NcclLog
 from preflight.probes import pci, sysfs
 from preflight.probes.baseline import load_baseline
+from preflight.probes.cgroups import Cgroups
 from preflight.runtime.task import Task
 from preflight.stages.collectives.diagnosis import diagnose
 from preflight.stages.collectives.pairs import find_slow
@@ -39,6 +40,8 @@ def judge(task: Task, plan: Plan, nodes: Trial | None, job: Trial) -> None:
         task.note(bandwidth.BANDWIDTH.skipped("one rank moves no data"))
         return
     config, rows = task.config, job.rows
+    if config.max_bytes:
+        task.note(bandwidth.reach(rows[-1].bytes, plan.sizes[-1], task.kit.backend))
     baseline = load_baseline(config.baseline) if config.baseline else None
     demands = bandwidth.Demands(task.kit.backend, config.min_busbw, baseline)
     measured = bandwidth.Measured(nodes.rows if nodes else ())
@@ -109,18 +112,16 @@ def _used(task: Task, log: NcclLog) -> nccl_log.Used:
 
 
 def _with_links(task: Task, measured: bandwidth.Measured, node_log: NcclLog, job_log: NcclLog) -> bandwidth.Measured:
-    cards = {hop.nic for hop in job_log.hops if hop.network and hop.network != "Socket"}
-    rates = [rate for rate in _rdma_rates(task) if rate]
-    if cards and rates:
-        network = floors.over_rdma(rates, len(cards))
-    else:
-        speeds = [sysfs.read(Path("/sys/class/net", name, "speed")) for name in job_log.interfaces]
-        network = floors.over_tcp(min((int(speed) / 1000 for speed in speeds if speed.isdecimal()), default=None))
+    speeds = [sysfs.read(Path("/sys/class/net", name, "speed")) for name in job_log.interfaces]
     return replace(
         measured,
         gpus=tuple(wirings(task).values()),
         kinds=tuple(sorted({hop.kind for hop in node_log.hops})),
         platform=pci.platform(),
-        network=network,
+        cards=tuple({hop.nic for hop in job_log.hops if hop.nic is not None and hop.network != "Socket"}),
+        rdma_gbit=tuple(rate for rate in _rdma_rates(task) if rate),
+        tcp_gbit=min((int(speed) / 1000 for speed in speeds if speed.isdecimal()), default=None),
         brakes=bandwidth.brakes(dict(os.environ) | settings_of(task)),
+        cpus=tuple(os.sched_getaffinity(0)),
+        cpu_quota=min((limit.free for limit in Cgroups().cores()), default=None),
     )
