@@ -94,9 +94,9 @@ _STARTS = (
 _NEXT = re.compile(_STARTS)
 _NEXT_IF_STAMPED = re.compile(rf"{_STARTS}|(?<= )(?<!AT ){_STAMP}")
 _EXCEPTION = re.compile(r"(?<= )[\w.]{1,80}(?:Error|Exception): ")
-# An assertion without a message is kept, because its condition is all that it says.
+# Kept are an assertion without a message and the raise of a helper's exception, which say what went wrong.
 _SOURCE_CODE = re.compile(
-    r"raise |assert .*[\"']|except |print\(|warnings\.warn|logg\w+\.\w+\(|f?[\"'].*\{|│ *(?:❱ *)?\d+ "
+    r"raise (?!_)|assert .*[\"']|except |print\(|warnings\.warn|logg\w+\.\w+\(|f?[\"'].*\{|│ *(?:❱ *)?\d+ "
 )
 
 
