@@ -7,28 +7,15 @@ from pathlib import Path, PurePosixPath
 
 from preflight.model.resources import Limit, Resource
 from preflight.model.text import size_text
+from preflight.probes.sysfs import read, read_table
 
 _UNLIMITED = 2**60
 """v1 spells "no limit" as a number near 2**63 that depends on the page size."""
 
 
-def read_text(path: Path) -> str:
-    """Empty if it cannot be read: which kernel files exist depends on the version, the controllers and the sandbox."""
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""
-
-
-def read_table(path: Path) -> dict[str, int]:
-    """The `name value` lines of memory.stat, and the `Name: value kB` lines of /proc, in bytes."""
-    rows = re.findall(r"^([\w()]+):?[ \t]+([0-9]+)( kB)?$", read_text(path), re.MULTILINE)
-    return {name: int(value) * (1024 if unit else 1) for name, value, unit in rows}
-
-
 def _numbers(path: Path) -> list[int]:
     """Empty where the file says "max" or -1, or is absent."""
-    words = read_text(path).split()
+    words = read(path).split()
     return [int(word) for word in words] if all(word.isdecimal() and int(word) < _UNLIMITED for word in words) else []
 
 
@@ -42,7 +29,7 @@ class Mount:
 
 def mounts(root: Path) -> list[Mount]:
     found = []
-    for line in read_text(root / "proc/self/mountinfo").split("\n"):
+    for line in read(root / "proc/self/mountinfo").split("\n"):
         before, _, after = (part.split(" ") for part in line.partition(" - "))
         if len(before) >= 5 and len(after) >= 3:
             inner, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path) for path in before[3:5])
@@ -56,7 +43,7 @@ class Cgroups:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self.mounts = mounts(root)
-        rows = (line.split(":", 2) for line in read_text(root / "proc/self/cgroup").split("\n"))
+        rows = (line.split(":", 2) for line in read(root / "proc/self/cgroup").split("\n"))
         self._paths = {name: row[2] for row in rows if len(row) == 3 for name in row[1].split(",")}
         self._chains = {controller: self._chain(controller) for controller in ("cpu", "memory", "pids")}
 

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import psutil
 
+from preflight.probes.sysfs import read
+
 
 @cache
 def machine() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
+    return read(Path("/proc/sys/kernel/random/boot_id"))
 
 
 @cache

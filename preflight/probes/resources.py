@@ -8,7 +8,8 @@ from pathlib import Path
 
 from preflight.model.resources import Limit, Room
 from preflight.model.text import size_text
-from preflight.probes.cgroups import Cgroups, read_table
+from preflight.probes.cgroups import Cgroups
+from preflight.probes.sysfs import read_table
 
 SHM = Path("/dev/shm")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from preflight.probes.cgroups import read_text
 from preflight.probes.resources import SHM, process_status
+from preflight.probes.sysfs import read
 
 
 def descendants() -> list[psutil.Process]:
@@ -18,7 +18,7 @@ def descendants() -> list[psutil.Process]:
     return [
         process
         for process in psutil.Process().children(recursive=True)
-        if not re.search("resource_tracker|torch_shm_manager", read_text(Path(f"/proc/{process.pid}/cmdline")))
+        if not re.search("resource_tracker|torch_shm_manager", read(Path(f"/proc/{process.pid}/cmdline")))
     ]
 
 
@@ -42,7 +42,7 @@ def peak_private_bytes(pid: int, batch_bytes: int) -> int:
 
 def wanted_core_s(pid: int) -> float | None:
     """Time spent on a core or queueing for one. None if the kernel does not say."""
-    times = read_text(Path(f"/proc/{pid}/schedstat")).split()[:2]
+    times = read(Path(f"/proc/{pid}/schedstat")).split()[:2]
     return sum(map(int, times)) / 1e9 or None
 
 
@@ -81,7 +81,7 @@ def end(known: Iterable[int], spared: int | None) -> None:
 
 def _semaphores(pid: int) -> list[Path]:
     """Those of spawned workers' queues. A process maps one under a temporary name, so the inode has to tell."""
-    lines = read_text(Path(f"/proc/{pid}/maps")).splitlines()
+    lines = read(Path(f"/proc/{pid}/maps")).splitlines()
     inodes = {int(line.split()[4]) for line in lines if f" {SHM}/sem." in line}
     files = os.scandir(SHM) if inodes else ()
     return [Path(file) for file in files if file.name.startswith("sem.mp-") and file.inode() in inodes]

@@ -18,11 +18,12 @@ from preflight.model.loader import Measurement, Trial, Trouble
 from preflight.model.resources import Limit
 from preflight.model.text import exit_text, size_text
 from preflight.probes import progress
-from preflight.probes.cgroups import Cgroups, read_table, read_text
+from preflight.probes.cgroups import Cgroups
 from preflight.probes.loader import family, witness
 from preflight.probes.loader.reading import Request, Unusable, measure
 from preflight.probes.resources import memory_limits
 from preflight.probes.scratch import scratch_file
+from preflight.probes.sysfs import read, read_table
 
 _POLL_S = 0.01
 _CLEANING_S = 15
@@ -134,7 +135,7 @@ class _Guard:
         return None
 
     def _crashed(self) -> Trouble | None:
-        if witness.UNSENT in (notes := read_text(self._notes)):
+        if witness.UNSENT in (notes := read(self._notes)):
             return _raised(notes)
         if self._messages.poll():  # Its last steps come first.
             return None
@@ -172,13 +173,13 @@ class _Guard:
         seen = ""
         for _ in range(15):
             time.sleep(0.02)
-            if seen == (seen := read_text(self._notes)) != "":
+            if seen == (seen := read(self._notes)) != "":
                 break
         return seen
 
     def _explained(self, trouble: Trouble) -> Trouble:
         """Add what only the guard knows: the step, the stack of a process that crashed, and the kernel's kills."""
-        notes = read_text(self._notes)
+        notes = read(self._notes)
         if fatal := re.search("Fatal Python error: (.+)", notes):
             detail = trouble.detail if trouble.how == "died" else f"lost a worker ({fatal[1]})"
             trouble = Trouble("died", "", detail, witness.users_line(notes), witness.shortage(fatal[1]))

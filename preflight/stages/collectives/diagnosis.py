@@ -59,7 +59,7 @@ def _one_that_helps(task: Task, layout: Layout, plan: Plan, switches: Sequence[S
     """NCCL reads its settings once, so each needs fresh workers. A fault that has gone by itself credits none."""
 
     def works(settings: dict[str, str]) -> bool:
-        timeout = None if task.kit.backend == "nccl" else short_timeout(task)
+        timeout = task.config.op_seconds(task.world_size) if task.kit.backend == "nccl" else short_timeout(task)
         return attempt(task, layout, plan, env=settings, timeout=timeout).ok
 
     helpful = next((switch for switch in switches if works(switch.settings)), None)

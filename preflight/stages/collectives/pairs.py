@@ -18,7 +18,7 @@ SLOW_PAIR = 1 / 3
 
 def short_timeout(task: Task) -> float:
     """For the trials after a failure. The full timeout has been spent once already."""
-    return min(task.op_timeout, 20 if task.kit.backend == "nccl" else 3)
+    return min(task.op_timeout, 30 if task.kit.backend == "nccl" else 3)
 
 
 def _pairs_among(nodes: Mapping[int, int]) -> list[Pair]:

@@ -25,6 +25,8 @@ Layout = Callable[[Sequence[Seat]], list[Group]]
 """Which groups to form. Only the leader calls it."""
 
 _MAX_LOG_BYTES = 4 * 2**20
+_NCCL_SET_UP_S = 60
+"""NCCL sets itself up inside the first all-reduces, which has been reported to take 55 s on one node of 8 B200s."""
 _NCCL_ENV = {
     "NCCL_DEBUG": "INFO",
     "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,ENV,NET,P2P,SHM",
@@ -32,6 +34,11 @@ _NCCL_ENV = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
+    "NCCL_DESYNC_DEBUG": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After an error torch would leave a key outside this run's prefix, and later groups would write dump files.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     # With these each all-reduce would poll in sleeps of 10 ms, and be timed as slow.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     "NCCL_BLOCKING_WAIT": "0",
@@ -73,7 +80,8 @@ class _Results:
 
 def group_timeout(task: Task) -> float:
     """By ranks, not tasks: a set-up takes as long when one task runs eight of them."""
-    return task.config.op_seconds(task.world_size)
+    setting_up_s = _NCCL_SET_UP_S if task.kit.backend == "nccl" and not task.config.op_timeout else 0
+    return task.config.op_seconds(task.world_size) + setting_up_s
 
 
 def only_the_whole_job(task: Task) -> bool:
