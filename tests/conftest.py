@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -20,3 +21,10 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure in CI: {report.longrepr[2]}"
     return report
+
+
+def pytest_configure():
+    """Under nohup or `&` these are ignored, which the tasks would inherit and honour. A handler is not inherited."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
