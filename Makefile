@@ -21,7 +21,8 @@ test-gpu:
 # The oldest supported versions. This torch is a download of 2 GB.
 OLDEST_PYTHON ?= python3.10
 test-oldest:
-	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest TORCH="torch==2.1.2 'numpy<2'" ARGS="tests/job $(ARGS)"
+	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest TORCH="torch==2.1.2 'numpy<2'" \
+		PINS="--constraint tests/compat/oldest.txt" ARGS="tests/job tests/runtime $(ARGS)"
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -52,15 +53,18 @@ clean:
 	rm -rf .venv .venv-oldest .tools build preflight-reports
 
 FIND_TORCH := import importlib.util as u, pathlib; s = u.find_spec('torch'); print(pathlib.Path(s.origin).parents[1] if s else '')
+# A torch that is reused brings no scripts.
+TORCHRUN := '\#!/bin/sh\nexec "$${0%%/*}/python" -m torch.distributed.run "$$@"\n'
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
 $(VENV)/.has-run: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || $(PYTHON) -c "$(FIND_TORCH)" > "$$($(BIN)/python -c "$(SITE)")/torch.pth"
-	test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || $(BIN)/python -m pip install --quiet $(TORCH)
-	$(BIN)/python -m pip install --quiet --editable .
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || $(PYTHON) -c "$(FIND_TORCH)" > "$$($(BIN)/python -c "$(SITE)")/torch.pth"
+	@test -n "$$($(BIN)/python -c "$(FIND_TORCH)")" || { set -x; $(BIN)/python -m pip install --quiet $(TORCH); }
+	@test -x $(BIN)/torchrun || { printf $(TORCHRUN) > $(BIN)/torchrun; chmod +x $(BIN)/torchrun; }
+	$(BIN)/python -m pip install --quiet $(PINS) --editable .
 	touch $@
 
 $(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: $(VENV)/.has-run
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@

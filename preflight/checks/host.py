@@ -25,7 +25,9 @@ _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 def versions(found: Mapping[str, str]) -> Finding:
     names = {"torch": "torch", "cuda": "CUDA", "nccl": "NCCL", "driver": "driver"}
     text = ", ".join(f"{name} {found[key]}" for key, name in names.items() if key in found)
-    return SOFTWARE.passed(text, headline=True, **found) if text else SOFTWARE.skipped("no torch and no NVIDIA driver")
+    if not text:
+        return SOFTWARE.skipped("torch was not imported, and there is no NVIDIA driver")
+    return SOFTWARE.passed(text, headline=True, **found)
 
 
 def gpu_build(software: Software, survey: Survey) -> Finding | None:

@@ -40,7 +40,8 @@ def check(flags: Mapping[str, object], command: Sequence[str] = ()) -> int:
     """Check this job. If it passes and there is a command, become it."""
     config = configure(flags)
     if command and not shutil.which(command[0]):
-        raise BadInput(f"cannot run {command[0]!r}: there is no such executable")
+        usage = "Give a program and its arguments: preflight run -- python train.py"
+        raise BadInput(f"cannot run {command[0]!r}: there is no such executable. {usage}")
     result = _check_job(config)
     code = _exit_code(result, config.report_only)
     if command and code == Exit.PASSED and not result.signalled:

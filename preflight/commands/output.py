@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
 import sys
 import time
@@ -41,7 +40,8 @@ class Output:
                 # A descriptor of its own, so that a terminal paused with Ctrl-S drops the line and blocks nothing.
                 line = os.open(os.ttyname(2), os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
                 with open(line, "wb", buffering=0) as stream:
-                    stream.write(f"\r\x1b[K{text[: shutil.get_terminal_size().columns - 1]}".encode())
+                    columns = os.get_terminal_size(line).columns or 80  # A new terminal has no size.
+                    stream.write(f"\r\x1b[K{text[: columns - 1]}".encode())
 
     def publish(self, result: Result) -> None:
         self._status("")

@@ -16,7 +16,8 @@ STAGE_NAMES: tuple[StageName, ...] = get_args(StageName)
 class Record(BaseModel):
     """Base of all that a report holds."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    # Not `defer_build`: before 2.14, pydantic cannot serialise such a model inside a value of unknown type.
+    model_config = ConfigDict(frozen=True)
 
 
 class Finding(Record):

@@ -19,8 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed  # noqa: F401  (once, before the forks)
 
 from preflight.config import Config
-from preflight.model.figures import Figures
-from preflight.model.findings import Finding
 from preflight.model.job import Kit
 from preflight.model.launch import Launch, TcpAddress
 from preflight.model.meeting import Admission, Arrival
@@ -134,8 +132,6 @@ def main(world, bad=None):
     sys.setswitchinterval(1)
     for kind in (Admission, Answer, Arrival, Beat, Offer, Post, Sign, interface._Orders, interface._Readings):
         wire._adapter(kind)
-    Finding.model_rebuild(force=True)
-    Figures.model_rebuild(force=True)
     gc.disable()
 
     context, port = multiprocessing.get_context("fork"), free_port()

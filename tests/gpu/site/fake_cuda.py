@@ -45,12 +45,19 @@ class OnTheCpu(TorchFunctionMode):
         named = [ordinal for value in (*args, kwargs.get("device")) if (ordinal := _ordinal(value)) is not None]
         if _ordinal(kwargs.get("device")) is not None:
             kwargs["device"] = "cpu"
-        result = function(*("cpu" if _ordinal(value) is not None else value for value in args), **kwargs)
+        work = _product if function is torch.mm else function
+        result = work(*("cpu" if _ordinal(value) is not None else value for value in args), **kwargs)
         homes = [value.home for value in args if isinstance(value, torch.Tensor) and hasattr(value, "home")]
         if isinstance(result, torch.Tensor) and (named or homes):
             result.home = (named or homes)[0]
         _misbehave(function, homes, result)
         return result
+
+
+def _product(left, right, out=None):
+    """torch 2.1 has none in half precision on the CPU."""
+    product = torch.mm(left.float(), right.float()).to(left.dtype)
+    return product if out is None else out.copy_(product)
 
 
 def _misbehave(function, homes, result):
@@ -98,10 +105,11 @@ def _on_gloo(init_process_group):
 
 def install():
     torch.version.cuda = SETTINGS["cuda"]
+    if not dist.is_nccl_available():  # A CUDA build has loaded its own NCCL, which any other version would contradict.
+        nccl.version = lambda: tuple(SETTINGS["nccl"])
     dist.is_nccl_available = lambda: True
     dist.init_process_group = _on_gloo(dist.init_process_group)
     cuda = torch.cuda
-    nccl.version = lambda: tuple(SETTINGS["nccl"])
     cuda.get_arch_list = lambda: SETTINGS["architectures"]
     cuda.mem_get_info = lambda device=None: (SETTINGS["free_bytes"], 2**34)
     cuda.can_device_access_peer = lambda device, peer: device != peer
