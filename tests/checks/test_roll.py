@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.checks.rendezvous import peers, roll
+from preflight.checks.rendezvous import peers, roll, store
+from preflight.model.findings import merged
 from preflight.model.launch import Launch
 from preflight.model.meeting import Arrival, Profile
 
@@ -91,3 +92,9 @@ def test_the_odd_one_out_is_named(odd, status, cause):
     seats = roll.seated([Arrival(task, 3, f"h{task}") for task in range(3)], numbered=True)
     findings = peers.compare([(seat, Profile(**USUAL | (odd if seat.task == 0 else {}))) for seat in seats])
     assert [(f.status, f.cause, f.ranks, f.hosts) for f in findings if f.cause] == [(status, cause, [0], ["h0"])]
+
+
+def test_slow_look_ups_are_one_finding_and_an_address_is_never_looked_up():
+    (finding,) = merged(store.lookup_speed("master", seconds, backward_slow=False) for seconds in (3, 5, 10))
+    assert (finding.status, finding.cause) == ("warn", "name-resolution")
+    assert [store.lookup_speed(name, 5, backward_slow=False).status for name in ("10.0.0.1", "::1")] == ["pass"] * 2

@@ -33,6 +33,14 @@ def _is_loopback(attempt: Attempt) -> bool:
     return bool(attempt.address) and ipaddress.ip_address(attempt.address.partition("%")[0]).is_loopback
 
 
+def _is_numeric(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
 def surely_wrong(attempt: Attempt, launch: Launch) -> bool:
     """The master's name leads to this host's loopback, and the launcher says that rank 0 is elsewhere."""
     elsewhere = launch.rank != 0 and (launch.local_rank == 0 or launch.local_world == 1) and (launch.nodes or 0) > 1
@@ -130,8 +138,9 @@ def too_few_descriptors(limit: float, needed: int) -> Finding:
 
 def lookup_speed(name: str, forward_s: float, backward_slow: bool) -> Finding:
     fix = "Repair the name servers in /etc/resolv.conf, or list the job's hosts in /etc/hosts."
-    if forward_s > SLOW_LOOKUP_S:
-        return RESOLVE.warned(Cause.NAME_RESOLUTION, f"Looking up {name!r} takes {forward_s:.0f} s.", fix=fix)
+    if forward_s > SLOW_LOOKUP_S and not _is_numeric(name):  # No name server is asked about an address.
+        message = f"Looking up {name!r} takes over {SLOW_LOOKUP_S:g} s."
+        return RESOLVE.warned(Cause.NAME_RESOLUTION, message, fix=fix, seconds=round(forward_s, 1))
     if backward_slow:
         message = f"A reverse look-up of {name!r} takes over {SLOW_LOOKUP_S:g} s, and torch makes one for its store."
         return RESOLVE.warned(Cause.NAME_RESOLUTION, message, fix=fix)
