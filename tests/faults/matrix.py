@@ -277,9 +277,9 @@ def start(lab, fault, program, flags):
     }
 
 
-def run_preflight(fault, join_s, op_s, on_start=lambda tasks: None):
+def run_preflight(fault, join_s, op_s, on_start=lambda tasks: None, forked=False):
     """For each task that should survive: its result and its report."""
-    with Lab(fault.hosts, fault.mtu) as lab:
+    with Lab(fault.hosts, fault.mtu, forked) as lab:
 
         def flags(host):
             own = [flag.format(folder=lab.folder) for flag in fault.flags.get("all", []) + fault.flags.get(host, [])]

@@ -22,7 +22,7 @@ def passed(lab, tasks, name="reports"):
 
 
 def test_an_idle_docker0_uniformly_slow_links_and_a_late_master():
-    with Lab(3) as lab:
+    with Lab(3, forked=True) as lab:
         for host in range(3):
             lab.add_bridge(host)
             lab.slow_host(host, "200mbit")
@@ -36,7 +36,7 @@ def test_an_idle_docker0_uniformly_slow_links_and_a_late_master():
 
 
 def test_pods_with_a_32_bit_mask_a_small_mtu_and_two_ranks_each():
-    with Lab(2, mtu=1440) as lab:
+    with Lab(2, mtu=1440, forked=True) as lab:
         for host in range(2):
             lab.sh(
                 host, f"ip addr flush eth0; ip addr add {lab.address(host)}/32 dev eth0; ip route add default dev eth0"
@@ -46,7 +46,7 @@ def test_pods_with_a_32_bit_mask_a_small_mtu_and_two_ranks_each():
 
 
 def test_ipv6_only():
-    with Lab(2) as lab:
+    with Lab(2, forked=True) as lab:
         for host in range(2):
             lab.sh(host, f"ip -4 addr flush eth0; ip addr add fd72::{host + 1}/64 dev eth0 nodad")
             lab.set_names(host, h0="fd72::1", h1="fd72::2")
@@ -56,7 +56,7 @@ def test_ipv6_only():
 
 
 def test_a_silent_name_server_and_a_wrong_clock_only_warn():
-    with Lab(3) as lab:
+    with Lab(3, forked=True) as lab:
         lab.drop(1, "udp dport 53")
         flags = ["--report-dir", lab.folder / "reports", "--max-bytes", "4K", "--op-timeout", 8]
         skewed = lab.start_task(2, *flags, command=sabotaged("add:600", "time.time", "preflight"))
@@ -66,14 +66,14 @@ def test_a_silent_name_server_and_a_wrong_clock_only_warn():
 
 
 def test_a_task_that_pauses_between_taking_a_number_and_signing_the_roll():
-    with Lab(2) as lab:
+    with Lab(2, forked=True) as lab:
         flags = ["--report-dir", lab.folder / "reports", "--only", "launch"]
         slow = sabotaged("slow:3", "preflight.runtime.follower.beat_interval", "preflight")
         passed(lab, [lab.start_task(0, *flags), lab.start_task(1, *flags, command=slow)])
 
 
 def test_two_jobs_on_the_same_hosts():
-    with Lab(2) as lab:
+    with Lab(2, forked=True) as lab:
         flags = ["--max-bytes", "4K"]
         first, second = job(lab, *flags, name="a"), job(lab, *flags, name="b", MASTER_PORT=MASTER_PORT + 1)
         assert passed(lab, first, "a")["run_id"] != passed(lab, second, "b")["run_id"]

@@ -14,6 +14,7 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.lab.forked import Forked
 from tests.lab.job import PREFLIGHT, Process, clean_env, need
 
 MASTER_PORT = 29500
@@ -28,9 +29,10 @@ def _sh(*words, stdin=None):
 
 
 class Lab:
-    def __init__(self, size, mtu=1500):
+    def __init__(self, size, mtu=1500, forked=False):
+        """With `forked`, `start_task` starts no new interpreter."""
         need("ip", "tc", "nft", "nsenter", "unshare", root=True)
-        self.size, self._mtu = size, mtu
+        self.size, self._mtu, self._forked = size, mtu, forked
         self._name = f"pf-{uuid.uuid4().hex[:8]}"
         self._namespaces, self._holders = [], []
 
@@ -101,7 +103,10 @@ class Lab:
     def start_task(self, host, *flags, command=PREFLIGHT, **env):
         """Start one task of a plain RANK/WORLD_SIZE job that has a task on every host. None unsets a variable."""
         env = {"RANK": host, "WORLD_SIZE": self.size, "MASTER_ADDR": "h0", "MASTER_PORT": MASTER_PORT} | env
-        return self.start(host, [*command, *flags], {name: value for name, value in env.items() if value is not None})
+        env = {name: value for name, value in env.items() if value is not None}
+        if self._forked:
+            return Forked([*command, *flags], env, self._holders[host].pid, self.folder)
+        return self.start(host, [*command, *flags], env)
 
     def set_names(self, host, **names):
         """Rewrite a host's /etc/hosts: every lab host, changed by `names`. None removes a name."""
