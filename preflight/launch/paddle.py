@@ -1,9 +1,10 @@
 """PaddlePaddle's launchers (3.x, legacy and 1.8), and the platforms that set the same variables to count nodes."""
 
 from preflight.launch.naming import address_part, fresh_run_id, run_id
-from preflight.launch.variables import Variables, host_name, is_ip_address, whole_number
+from preflight.launch.variables import Variables, host_name, whole_number
 from preflight.model.findings import Check
 from preflight.model.launch import Launch, TcpAddress
+from preflight.model.text import is_ip_address
 
 PADDLE_NCCL = Check("launch.paddle-nccl", "Is the NCCL that is tested the one that the training will load?")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from preflight.model.causes import Cause
 from preflight.model.launch import FileAddress, TcpAddress
 from preflight.model.secrets import recordable, redacted
-from preflight.model.text import clipped
+from preflight.model.text import clipped, is_ip_address
 
 MAX_TASKS = 10**6
 _HOST_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
@@ -117,14 +117,6 @@ class Variables:
 
 def whole_number(text: str) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
-
-
-def is_ip_address(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return True
 
 
 def host_name(text: str) -> str | None:

@@ -1,5 +1,6 @@
 """Numbers, lists and other people's text, as a person reads them."""
 
+import ipaddress
 import re
 import signal
 from collections.abc import Iterable
@@ -73,6 +74,14 @@ def host_ranges(hosts: Iterable[str]) -> str:
         ranges = number_ranges(numbers, width)
         texts.append(f"{head}{ranges}{tail}" if len(numbers) == 1 else f"{head}[{ranges}]{tail}")
     return ",".join(sorted(texts))
+
+
+def is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
 
 
 def endpoint_text(host: str, port: int) -> str:

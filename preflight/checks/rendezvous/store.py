@@ -8,7 +8,7 @@ from preflight.model.causes import Cause
 from preflight.model.findings import Check, Finding
 from preflight.model.launch import Launch
 from preflight.model.meeting import Attempt, Holder
-from preflight.model.text import endpoint_text
+from preflight.model.text import endpoint_text, is_ip_address
 
 RESOLVE = Check("rendezvous.resolve", "Does the master's name resolve, promptly, to an address that others can use?")
 CONNECT = Check("rendezvous.connect", "Does the store accept connections and answer?")
@@ -31,14 +31,6 @@ def lone_pod_hint(launch: Launch) -> str:
 
 def _is_loopback(attempt: Attempt) -> bool:
     return bool(attempt.address) and ipaddress.ip_address(attempt.address.partition("%")[0]).is_loopback
-
-
-def _is_numeric(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True
 
 
 def surely_wrong(attempt: Attempt, launch: Launch) -> bool:
@@ -138,7 +130,7 @@ def too_few_descriptors(limit: float, needed: int) -> Finding:
 
 def lookup_speed(name: str, forward_s: float, backward_slow: bool) -> Finding:
     fix = "Repair the name servers in /etc/resolv.conf, or list the job's hosts in /etc/hosts."
-    if forward_s > SLOW_LOOKUP_S and not _is_numeric(name):  # No name server is asked about an address.
+    if forward_s > SLOW_LOOKUP_S and not is_ip_address(name):  # No name server is asked about an address.
         message = f"Looking up {name!r} takes over {SLOW_LOOKUP_S:g} s."
         return RESOLVE.warned(Cause.NAME_RESOLUTION, message, fix=fix, seconds=round(forward_s, 1))
     if backward_slow:
