@@ -11,6 +11,7 @@ from pathlib import Path
 
 from preflight.commands import console
 from preflight.commands.console import ERR, OUT
+from preflight.commands.page_renderer import PageRenderer
 from preflight.commands.progress_line import ProgressLine
 from preflight.commands.task_log import TaskLog
 from preflight.config import Config
@@ -42,6 +43,7 @@ class Output:
     def __init__(self, config: Config, launch: Launch, folder: Path, keep_earlier: bool = True) -> None:
         self._config, self._launch = config, launch
         self._folder = ReportFolder(folder, unfinished(launch, socket.gethostname(), time.time()), keep_earlier)
+        self._renderer = PageRenderer(ahead=launch.rank == 0)
         self._log = TaskLog(self._folder)
         self.log = self._log.descriptor
         self._progress = ProgressLine(launch)
@@ -64,13 +66,14 @@ class Output:
             self._folder = folder
 
             def write() -> None:
-                folder.write(result.reports, result.summary if result.leads else None)
+                folder.write(result.reports, result.summary if result.leads else None, self._renderer.render)
                 claimed.release()
 
             finished(write, deadline)
         except OSError as error:
             return error.strerror or str(error)
         finally:
+            self._renderer.close()
             self._log.close(deadline)
         return None
 

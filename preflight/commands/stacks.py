@@ -11,8 +11,10 @@ from preflight.commands.settings import job_settings
 from preflight.launch import detect
 from preflight.launch.detection import DETECTED
 from preflight.model.launch import Launch, TcpAddress
+from preflight.runtime.plan import Program
 from preflight.runtime.process.supervisor import Hooks, supervise
-from preflight.stages import beside_job
+from preflight.stages.rendezvous import MEETING
+from preflight.stages.stacks import stage
 from preflight.system import clock
 
 
@@ -25,7 +27,8 @@ def stacks(flags: Mapping[str, object], pids: Sequence[int]) -> int:
     )
     launch = _beside(detect(os.environ, config, socket.gethostname()), keep_port=bool(config.init_method))
     output = Output(config, launch, report_dir(config, launch))
-    result = supervise(config, launch, beside_job(pids), Hooks(output.log, output.progress, output.publish), started)
+    program = Program((MEETING, stage(pids)))  # Its tasks need only meet: the job has long since started.
+    result = supervise(config, launch, program, Hooks(output.log, output.progress, output.publish), started)
     return exit_code(result, config.report_only)
 
 

@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from preflight.model.report import EARLIER, RANK_FILE, START_FILE, SUMMARY_FILE,
 from preflight.report import html
 from preflight.report.reader import Damaged, read_report
 from preflight.report.summary import Report, at_once, same_run
+
+Render = Callable[[Summary], str]
 
 _PAGE = "report.html"
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -118,13 +120,13 @@ class ReportFolder:
     def open_log(self) -> int:
         return os.open(self._log_file, _NEW, 0o666)
 
-    def write(self, reports: list[RankReport], summary: Summary | None) -> None:
+    def write(self, reports: list[RankReport], summary: Summary | None, render: Render = html.page) -> None:
         """The rank files come first: under SIGTERM there may be little time. Only the leader has a `summary`."""
         self._make()
         for report in reports:
             self._write_rank(report)
         if summary:
-            self._write_summary(summary)
+            self._write_summary(summary, render)
         elif reports and not reports[0].instance and os.path.lexists(self.path / SUMMARY_FILE):
             # No leader may come to replace it, and it would pass for this run's.
             other = _read(self.path / SUMMARY_FILE)
@@ -145,7 +147,7 @@ class ReportFolder:
             else:
                 self._move(path, other)
 
-    def _write_summary(self, summary: Summary) -> None:
+    def _write_summary(self, summary: Summary, render: Render) -> None:
         while not self._create(self.path / SUMMARY_FILE, summary.model_dump_json(indent=1)):
             self._move_summary()
         for name in os.listdir(self.path):  # What no task of this run will move: a larger run's, a second claimant's.
@@ -156,7 +158,7 @@ class ReportFolder:
                 other = _read(self.path / name)
                 if other and not same_run(other, summary):
                     self._move(self.path / name, other)
-        page = html.page(summary)
+        page = render(summary)
         while not self._create(self.path / _PAGE, page):
             self._move(self.path / _PAGE, None)
 

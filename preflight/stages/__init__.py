@@ -1,7 +1,5 @@
 """The stages, in the order in which they run: cheap and certain before slow."""
 
-from collections.abc import Sequence
-
 from preflight.model.findings import STAGE_NAMES
 from preflight.runtime.plan import Program
 from preflight.stages import (
@@ -13,7 +11,6 @@ from preflight.stages import (
     launch,
     rendezvous,
     site,
-    stacks,
     storage,
     transport,
 )
@@ -41,8 +38,3 @@ NODE = Program(
 ACTIVE_NODE = Program(
     (host.STAGE, rendezvous.STAGE, gpu.STAGE, transport.ACTIVE_NODE_STAGE, collectives.STAGE, *NODE.stages[-2:])
 )
-
-
-def beside_job(pids: Sequence[int]) -> Program:
-    """For `preflight stacks`. Its tasks need only meet: the job that they look at has long since started."""
-    return Program((rendezvous.MEETING, stacks.stage(pids)))

@@ -19,7 +19,7 @@ from preflight.report.html.rails import shading, slowest_first
 from preflight.report.tables import rate_text
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment, Template
 
 
 def page(summary: Summary) -> str:
@@ -42,8 +42,18 @@ def page(summary: Summary) -> str:
     )
 
 
-@cache
 def template(name: str) -> "Template":
+    return _environment().get_template(name)
+
+
+def compile_templates() -> None:
+    """Most of the time that a page takes."""
+    for name in _environment().list_templates(["j2", "css"]):
+        template(name)
+
+
+@cache
+def _environment() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     environment = Environment(
@@ -56,7 +66,7 @@ def template(name: str) -> "Template":
     )
     environment.globals |= {"digest": digest, "counted": counted}
     environment.filters |= {"size": size_text, "rate": rate_text, "clipped": clipped, "evidence": _evidence}
-    return environment.get_template(name)
+    return environment
 
 
 def _spelt_out(value: object) -> object:

@@ -1,6 +1,7 @@
 """Workers as the runner sees them: started together, watched step by step, and killed."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Generic, Literal, TypeVar
@@ -15,6 +16,9 @@ from preflight.system import clock, leftovers
 from preflight.system.progress import Mark, Partial
 
 T = TypeVar("T")
+
+_LONGEST_REST_S = 0.01
+"""A sweep marks hundreds of steps a second. To wake for each, and pass it on, would take the CPU from its ranks."""
 
 
 class Worker(Generic[T]):
@@ -80,6 +84,7 @@ class WorkerGroup(Generic[T]):
 
     def __init__(self, fork_server: ForkServer, workers: Sequence[Worker[T]], timeout: float) -> None:
         self._fork_server, self._workers, self._timeout = fork_server, workers, timeout
+        self._began = time.monotonic()
 
     @property
     def _busy(self) -> list[Worker[T]]:
@@ -96,6 +101,7 @@ class WorkerGroup(Generic[T]):
 
     def watch(self, seconds: float) -> None:
         """Wait for news, for at most this long."""
+        time.sleep(min((time.monotonic() - self._began) / 10, _LONGEST_REST_S))
         channels = [self._fork_server.channel, *(worker.channel for worker in self._busy)]
         wait_readable([channel for channel in channels if not channel.closed], seconds)
         self._fork_server.update()

@@ -1,5 +1,7 @@
 """One rank in one process group, in a worker. NCCL and gloo take the same path, but for a few steps."""
 
+import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +34,10 @@ class Device:
                 raise RuntimeError("this rank has no GPU, and NCCL needs one")
             self.cuda.set_device(index)
             self.cuda.empty_cache()  # Of the work that earlier stages gave this process.
+        else:
+            # gloo's socket thread spins on a lock. Where cores are few, it must not preempt the thread that holds it.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def synchronise(self) -> None:
         if self.cuda:

@@ -8,21 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from preflight.model import Decision, Gathered, TaskInfo, checks_in
-from preflight.model.checks import Check as Check
-from preflight.model.checks import cross_check as cross_check
-from preflight.model.checks import local_check as local_check
-from preflight.model.findings import Blame as Blame
-from preflight.model.findings import Result as Result
-from preflight.model.findings import as_warning as as_warning
-from preflight.model.findings import failed as failed
-from preflight.model.findings import passed as passed
-from preflight.model.findings import skipped as skipped
-from preflight.model.findings import warned as warned
 from preflight.model.measurements import Measurements
-from preflight.model.outcome import Call as Call
-from preflight.model.outcome import Phase as Phase
 from preflight.node import interfaces
-from preflight.node.facts import Node as Node
 from preflight.node.nccl_settings import rules_version
 from preflight.node.rdma import usable_ports
 from preflight.runtime.context import Context
