@@ -10,7 +10,7 @@ import socket
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from preflight.commands.output import Output, publish_outcome
 from preflight.config import Config
 from preflight.model import Cause, Finding, as_warning, merged
 from preflight.model.errors import BadInput
+from preflight.model.frozen import frozen
 from preflight.model.launch import Launch, TcpAddress
 from preflight.model.measurements import Measurements, combined
 from preflight.model.report import ATTEMPTS, DROPPED_FOR, SUMMARY_FILE, RankReport, Summary, with_exclusions
@@ -40,7 +41,7 @@ Report = TypeVar("Report", RankReport, Summary)
 _LOOK_S = 1.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Group:
     """The tasks of one attempt, as one of them sees it."""
 

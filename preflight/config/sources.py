@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 from preflight.config.options import DEFAULT_MAX_BYTES, OPTIONS, Config
 from preflight.config.toml_file import read_toml
 from preflight.model.errors import BadInput
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, suggestion
 
 SITE_CONFIG = Path("/etc/preflight/config.toml")
@@ -20,7 +20,7 @@ _ADDING_UP = ("plugin", _TABLES, "drain_on")
 """A stronger source adds to these, so that a user's plugin does not turn the site's off."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Setting:
     value: object
     origin: str

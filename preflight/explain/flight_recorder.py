@@ -8,7 +8,6 @@ import pickle
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from pydantic import BaseModel
@@ -17,6 +16,7 @@ from preflight.explain.events import Event, stated
 from preflight.explain.lines import Who
 from preflight.explain.verdict import STACKS, Diagnosis, rank_list
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.model.text import clipped
 
@@ -65,7 +65,7 @@ class Call(NamedTuple):
     place: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Dump:
     file: str
     rank: int

@@ -1,11 +1,10 @@
 """Reads the log of a rank that has just failed a check, by the rules that `explain` has for any log."""
 
-from dataclasses import dataclass
-
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Clue:
     """A cause that a rank's own error or NCCL log shows."""
 

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from preflight.model import Cause, Finding
+from preflight.model.frozen import frozen
 from preflight.model.report import RankReport, Summary
 from preflight.model.secrets import redacted
 from preflight.report.summary import Report
@@ -20,7 +20,7 @@ _MOST_LISTED = 100_000
 _MOST_DOCUMENTS = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class OwnRun:
     """How a run of preflight ended, and where that is written. With no `failure`, it passed."""
 

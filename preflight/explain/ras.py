@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +11,7 @@ from preflight.explain.events import Event, stated
 from preflight.explain.lines import Who
 from preflight.explain.verdict import STACKS, Diagnosis, names
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 
 MARKS = (b"MISMATCH", b"Communicators... (")
 _TEXT_MARK = re.compile(rb"^Communicators\.\.\. \(|^ *#\d+-\d+ \(\w{16}\) (?:MISMATCH|INCOMPLETE)", re.MULTILINE)
@@ -32,7 +32,7 @@ class Outlier(NamedTuple):
     lead: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     silent: Sequence[Event]
     outliers: Sequence[Outlier]

@@ -1,12 +1,12 @@
 """What a rule concludes, and the words that it uses for processes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from preflight.explain.events import Event
 from preflight.explain.evidence import Confidence
 from preflight.explain.lines import Who
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, counted, host_ranges, number_ranges, ranks_text
 
 STACKS = "srun --overlap --jobid=JOB python -m preflight stacks"
@@ -14,7 +14,7 @@ STACKS = "srun --overlap --jobid=JOB python -m preflight stacks"
 _LONGEST_LIST = 60
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnosis:
     cause: Cause
     confidence: Confidence

@@ -1,16 +1,16 @@
 """mpirun and its kin: launchers that number their tasks, and do not say where rank 0 is."""
 
 import shlex
-from dataclasses import dataclass
 
 from preflight.launch.allocation import hosts, in_step
 from preflight.launch.naming import run_id
 from preflight.launch.variables import BadLaunch, Variables, same_host
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 from preflight.model.launch import Launch, TcpAddress
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """One launcher's variables. An empty name stands for something that it does not tell."""
 

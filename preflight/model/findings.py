@@ -1,13 +1,13 @@
 """What a rule concludes, and whom it blames."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.model.secrets import mended, redacted, with_texts
 
@@ -40,7 +40,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Blame:
     """Who is at fault, never who only waited. Where the evidence cannot decide, it has only `candidates`."""
 

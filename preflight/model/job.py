@@ -1,16 +1,16 @@
 """The job as the roll call finds it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from preflight.model.findings import Blame, Finding
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements
 
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
+@frozen
 class RankAssignment:
     """One rank, and the index among its task's visible GPUs that it should use (None on gloo; may be out of range)."""
 
@@ -18,7 +18,7 @@ class RankAssignment:
     device: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskInfo:
     """One task's part in the job."""
 
@@ -41,7 +41,7 @@ class TaskInfo:
         return tuple(dict.fromkeys(assigned.rank for assigned in self.assignments))
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     ranks: int = 1
     nodes: int = 1
@@ -49,7 +49,7 @@ class Job:
     """Random, and the same on all the tasks of this run."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Decision(Generic[R]):
     """The leader's answer to one round of facts."""
 

@@ -1,10 +1,10 @@
 """A task's place in its job, as its launcher tells it."""
 
 import zlib
-from dataclasses import dataclass
 from typing import Literal
 
 from preflight.model.findings import Finding
+from preflight.model.frozen import frozen
 
 Launcher = Literal["local", "env", "slurm", "torchrun", "paddle", "mpi", "kubernetes"]
 """Reports hold it, so a new value needs a new schema version. `launch.detected` names the launcher more exactly."""
@@ -20,7 +20,7 @@ class GroupVariable:
     DEVICE = "_PREFLIGHT_GROUP_DEVICE"
 
 
-@dataclass(frozen=True)
+@frozen
 class TcpAddress:
     """Where a TCP store is. Task 0 hosts it, unless the launcher's agent or the training already does."""
 
@@ -30,14 +30,14 @@ class TcpAddress:
     agent: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class FileAddress:
     """The path of a `file://` rendezvous."""
 
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     """`rank` and `world` count tasks: the processes that the launcher started. None means that it did not say."""
 

@@ -1,12 +1,13 @@
 """What joins the nodes of a job."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from preflight.model.frozen import frozen
 
 NetworkKind = Literal["ib", "roce", "efa", "slingshot", "tcpxo", "tcp", "nvlink"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Network:
     """One node's way to the others. Where a figure is not known it is None, never a guess."""
 

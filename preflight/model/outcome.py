@@ -1,10 +1,10 @@
 """How a piece of work in a worker process ended."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, Literal, TypeVar
 
+from preflight.model.frozen import frozen
 from preflight.model.text import exit_text
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Phase(Enum):
     REFORM = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Ending:
     """Why a worker gave no value, and where it was."""
 
@@ -50,7 +50,7 @@ class Ending:
         return f"{state} during '{self.step}'"
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome(Generic[T]):
     """The work's `value`, unless it has an `ending`."""
 

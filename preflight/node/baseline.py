@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 from preflight.model.collectives import OPS, Op
 from preflight.model.errors import BadInput
 from preflight.model.findings import Record
+from preflight.model.frozen import frozen
 from preflight.model.measurements import SweepRow
 from preflight.model.report import Backend
 from preflight.node import nccl_tests
@@ -19,7 +19,7 @@ from preflight.system import progress
 _MOST_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
+@frozen
 class Baseline:
     """What a sweep is compared with."""
 

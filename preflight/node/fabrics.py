@@ -1,15 +1,16 @@
 """The fabrics that join GPU nodes. All that differs between them, beside their place in sysfs, is in this table."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal
 
+from preflight.model.frozen import frozen
 from preflight.model.network import NetworkKind
 
 FabricKind = Literal["ib", "roce", "gib", "efa", "slingshot", "tcpxo"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Fabric:
     name: str
     network: NetworkKind

@@ -1,9 +1,10 @@
 """GPUs as NVML and CUDA describe them. A reading that is None is one that the driver does not offer."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import IntEnum, IntFlag
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Ending, Outcome
 from preflight.model.text import counted
 
@@ -28,13 +29,13 @@ class Slowdown(IntFlag):
     POWER_BRAKE = 0x80
 
 
-@dataclass(frozen=True)
+@frozen
 class DriverError:
     code: int
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class MemoryHealth:
     uncorrected: int | None = None
     """ECC errors since the driver was loaded."""
@@ -47,7 +48,7 @@ class MemoryHealth:
     """Its SRAM errors have passed the threshold at which NVIDIA replaces a GPU."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Pcie:
     generation: int
     width: int
@@ -64,7 +65,7 @@ class Pcie:
         return self.generation >= other.generation and self.width >= other.width
 
 
-@dataclass(frozen=True)
+@frozen
 class Sensors:
     """What changes with the load."""
 
@@ -74,7 +75,7 @@ class Sensors:
     sm_MHz: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Fabric:
     state: int
     """1 not started, 2 in progress, 3 completed."""
@@ -110,7 +111,7 @@ class Fabric:
         return self.health_mask >> shift & 3 == 1
 
 
-@dataclass(frozen=True)
+@frozen
 class PowerLimit:
     watts: float
     default_watts: float
@@ -120,7 +121,7 @@ class PowerLimit:
         return min(self.watts / self.default_watts, 1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     """One physical GPU. `index` is NVML's, as `nvidia-smi` shows it."""
 
@@ -205,7 +206,7 @@ class Gpu:
         return sum(end is not None for end in self.nvlinks)
 
 
-@dataclass(frozen=True)
+@frozen
 class Route:
     """The PCIe path between two GPUs."""
 
@@ -214,7 +215,7 @@ class Route:
     peer_access: bool | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Inventory:
     """All that NVML shows, whatever CUDA_VISIBLE_DEVICES says."""
 
@@ -235,7 +236,7 @@ class Inventory:
         return self.routes.get((min(one.index, other.index), max(one.index, other.index)), Route())
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     """One device that CUDA shows: a GPU, or a MIG instance with its parent's bus id."""
 
@@ -247,7 +248,7 @@ class Device:
     capability: Capability
 
 
-@dataclass(frozen=True)
+@frozen
 class CudaView:
     """What the CUDA driver shows this task."""
 
@@ -270,7 +271,7 @@ class CudaView:
         return not self.architectures or any(runs_on(each, device.capability) for each in self.architectures)
 
 
-@dataclass(frozen=True)
+@frozen
 class DeepResult:
     """What `--deep` found on one device."""
 
@@ -299,7 +300,7 @@ class DeepResult:
         return self.sensors[len(self.sensors) // 2 :]
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadResult:
     """A short, verified load on one device. Rates are the best of many repeats."""
 
@@ -319,7 +320,7 @@ class LoadResult:
         return self.deep.value if self.deep else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Expectation:
     """What suggests that a task should have GPUs."""
 
@@ -333,7 +334,7 @@ class Expectation:
     nccl_asked: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuView:
     """A task's GPUs, read before any of the job's ranks has a context on them."""
 

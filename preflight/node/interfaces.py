@@ -4,13 +4,13 @@ import contextlib
 import ctypes
 import ipaddress
 import socket
-from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.model.frozen import frozen
 from preflight.system.sockets import is_local, resolve
 
 
-@dataclass(frozen=True)
+@frozen
 class Address:
     """One address of one interface."""
 

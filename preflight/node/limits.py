@@ -4,14 +4,14 @@ import contextlib
 import re
 import resource
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from preflight.model.frozen import frozen
 from preflight.system.sysfs import read
 
 
-@dataclass(frozen=True)
+@frozen
 class Rlimits:
     """Soft limits. None is unlimited."""
 
@@ -26,7 +26,7 @@ Resource = Literal["cores", "memory", "shm", "files", "processes"]
 LimitKind = Literal["affinity", "slurm", "cgroup", "host", "mount", "ulimit"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Limit:
     resource: Resource
     free: float
@@ -61,7 +61,7 @@ def _may_lock_anything() -> bool:
     return bool(capabilities and int(capabilities[1], 16) & _CAP_IPC_LOCK)
 
 
-@dataclass(frozen=True)
+@frozen
 class LowLimit:
     """A limit under which a task cannot run, with its value as `ulimit` shows it."""
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import cast
 
+from preflight.model.frozen import frozen
 from preflight.model.network import Network
 from preflight.model.text import clipped
 from preflight.node.fabrics import FABRICS, Fabric
@@ -12,7 +12,7 @@ from preflight.node.rdma import Port, network_of
 from preflight.node.topology import TransportKind
 
 
-@dataclass(frozen=True)
+@frozen
 class Hop:
     """A connection that NCCL made from one rank to another, or from a rank to the switches and back (CollNet)."""
 
@@ -36,7 +36,7 @@ class Hop:
         return self.target if self.received else self.source
 
 
-@dataclass(frozen=True)
+@frozen
 class NcclLog:
     hops: tuple[Hop, ...] = ()
     interfaces: tuple[str, ...] = ()

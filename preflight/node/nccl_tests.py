@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from preflight.model.collectives import OPS
 from preflight.model.errors import BadInput
+from preflight.model.frozen import frozen
 from preflight.model.measurements import SweepRow
 from preflight.model.text import clipped, size_text
 
@@ -13,7 +14,7 @@ GATHER_OR_EXCHANGE = "all_gather or all_to_all"
 """With their checks off, the two print the same columns."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     """One run of one collective."""
 
@@ -66,7 +67,7 @@ _COMMAND = re.compile(r"\b(all_gather|alltoall)_perf\b")
 _FAILED = re.compile(r"Out of bounds values ?: ?[0-9]+ FAILED")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Row:
     timed: SweepRow
     parts: float

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.model.frozen import frozen
 from preflight.system.sysfs import read
 
 
-@dataclass(frozen=True)
+@frozen
 class PciPath:
     """What lies between a GPU or a network card and the CPU."""
 
@@ -25,7 +25,7 @@ class PciPath:
         return self.root_port is not None and self.root_port == other.root_port
 
 
-@dataclass(frozen=True)
+@frozen
 class Platform:
     virtual: bool = False
     qpi: bool = False

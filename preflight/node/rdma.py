@@ -2,8 +2,8 @@
 
 import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.model.network import Network
 from preflight.node.fabrics import FABRICS, Fabric, FabricKind
@@ -11,7 +11,7 @@ from preflight.node.nccl_settings import number
 from preflight.node.pci import PciPath
 
 
-@dataclass(frozen=True)
+@frozen
 class Gid:
     """One address in a RoCE port's table."""
 
@@ -28,7 +28,7 @@ class Gid:
         return self.version == 2 and not self.address.startswith("fe80:")
 
 
-@dataclass(frozen=True)
+@frozen
 class Port:
     device: str
     number: int
@@ -54,7 +54,7 @@ class Port:
         return f"{self.device}:{self.number}" if self.fabric.verbs else self.device
 
 
-@dataclass(frozen=True)
+@frozen
 class Rdma:
     ports: tuple[Port, ...] = ()
     trouble: str | None = None

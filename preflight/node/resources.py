@@ -4,16 +4,16 @@ import contextlib
 import os
 import resource
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.model.frozen import frozen
 from preflight.model.text import size_text
 from preflight.node.cgroups import Cgroups
 from preflight.node.limits import Limit
 from preflight.system.sysfs import SHM, read_table
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     """All that confines one task."""
 
@@ -26,7 +26,7 @@ class Resources:
     """OMP_NUM_THREADS."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedMemory:
     """/dev/shm."""
 

@@ -5,9 +5,9 @@ import os
 import re
 import site
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.model.frozen import frozen
 from preflight.system.sysfs import read
 
 
@@ -17,7 +17,7 @@ def version_of(text: str | None) -> tuple[int, ...]:
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Software:
     torch: str
     folder: str

@@ -1,8 +1,9 @@
 """The paths that data can take between GPUs, and the ones that NCCL took."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from preflight.model.frozen import frozen
 from preflight.node.gpus import SWITCH, Capability, Gpu, Inventory, Pcie, Route
 from preflight.node.pci import Platform
 from preflight.node.resources import SharedMemory
@@ -15,7 +16,7 @@ CONNECTION_BYTES = sum(BUFFER_BYTES.values())
 """The buffers of one NCCL connection, which is one direction of one channel."""
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuLinks:
     """How one GPU is joined to the others of its machine, which are known by their bus ids."""
 
@@ -48,7 +49,7 @@ class GpuLinks:
         return f"NV{links}" if links else self.route_to(other).distance or "?"
 
 
-@dataclass(frozen=True)
+@frozen
 class NcclSetup:
     """All that decides how much of /dev/shm NCCL takes for one task's ranks."""
 
@@ -69,7 +70,7 @@ class NcclSetup:
     """Its `nics` are RDMA ports, and not the interfaces of sockets."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PeerCopy:
     """One direction between two devices, by their ordinals."""
 

@@ -4,7 +4,8 @@ import contextlib
 import os
 import re
 import time
-from dataclasses import dataclass
+
+from preflight.model.frozen import frozen
 
 FATAL = {
     46: "GPU stopped processing",
@@ -34,7 +35,7 @@ HARDWARE = FATAL | {
 """These end a job through no fault of its own. `gpu.xid` and `explain` both go by them."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Xid:
     """An error that the driver wrote to the kernel log."""
 

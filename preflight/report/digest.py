@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal
 
 from preflight.model.causes import Cause
 from preflight.model.findings import Finding, Status, merged
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.model.report import RankReport, RankVerdict, Summary, Verdict, faulty_hosts
 from preflight.model.text import batches_text, clipped, counted, host_ranges, is_ip_address, ranks_text
@@ -25,7 +25,7 @@ _HEADLINES = (
 """The checks that speak for a stage that passed, the best first."""
 
 
-@dataclass(frozen=True)
+@frozen
 class StageResult:
     """One stage's worst status, the finding that speaks for it, and all its findings."""
 

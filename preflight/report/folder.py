@@ -10,10 +10,10 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.model.errors import BadInput
+from preflight.model.frozen import frozen
 from preflight.model.report import EARLIER, RANK_FILE, START_FILE, SUMMARY_FILE, RankReport, Summary
 from preflight.report import html
 from preflight.report.reader import Damaged, read_report
@@ -65,7 +65,7 @@ def _rename_unless_taken(old: Path | str, new: Path | str, folder: int | None = 
     return True
 
 
-@dataclass(frozen=True)
+@frozen
 class ReportFolder:
     """One task's use of a folder. Every method may raise OSError, or hang with the filesystem."""
 

@@ -1,10 +1,11 @@
 """Opens torch's stores and forms process groups on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from preflight.model.frozen import frozen
 from preflight.model.launch import FileAddress, TcpAddress
 from preflight.model.report import Backend
 from preflight.system.sockets import listener, without_dns
@@ -18,7 +19,7 @@ _stores: list[Any] = []
 """That of this process's default group, while it has one."""
 
 
-@dataclass(frozen=True)
+@frozen
 class GroupAddress:
     """Where the members of one group meet. A prefix serves once: a second group would read stale keys."""
 

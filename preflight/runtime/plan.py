@@ -1,12 +1,12 @@
 """Which checks run: those that the user selected, those that they need, and the vital ones."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from preflight.config import Config
 from preflight.model.checks import Check
 from preflight.model.findings import Finding, StageName
+from preflight.model.frozen import frozen
 
 if TYPE_CHECKING:
     from preflight.runtime.context import Context
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 LEFT_OUT = "left out by --only or --skip"
 
 
-@dataclass(frozen=True)
+@frozen
 class Stage:
     name: StageName
     checks: tuple[Check, ...]
@@ -28,7 +28,7 @@ class Stage:
     """No later stage needs the ranks' own workers, so they end with this one, whether it ran or not."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """The stages of a command, in the order in which they run."""
 

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from preflight.model import Cause, Check, Finding, TaskInfo
 from preflight.model.causes import EXCLUDES
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements
 from preflight.model.report import Summary
 from preflight.model.text import counted
@@ -20,7 +21,7 @@ _MOST_FAULTS, _MOST_RATES = 20, 64
 """Every task is sent these."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """With nothing `dropped`, the attempt's verdict is the job's."""
 

@@ -63,6 +63,7 @@ class RunState:
     ) -> tuple[list[RankReport], Summary]:
         """A report for each of this task's ranks, and the job as this task sees it."""
         own = merged(self.findings)
+        skips = [named(check, skipped(why)) for check, why in self.skip_reasons.items()]
         job = Run(
             **dict(combined([self.job_measurements, self.measurements])),
             run_id=self.run_id,
@@ -76,19 +77,19 @@ class RunState:
             strict=strict,
             started_at=round(started_at, 3),
             duration_s=round(duration_s, 3),
-            findings=self._complete([*own, *self.job_findings]),
+            findings=_complete([*own, *self.job_findings], skips),
         )
         verdicts, reports = Verdicts(own, strict), []
         for rank in self.ranks:
             # A warning about other ranks is left out, unless it is all that its check has to say.
             mine = [found for found in own if found.fails(strict) or not found.ranks or rank in found.ranks]
             mine += {found.check: found for found in own if all(found.check != each.check for each in mine)}.values()
-            fields: dict[str, Any] = dict(job) | dict(self.measurements) | {"findings": self._complete(mine)}
+            fields: dict[str, Any] = dict(job) | dict(self.measurements) | {"findings": _complete(mine, skips)}
             reports.append(RankReport(**fields, rank=rank, host=self.host, verdict=verdicts.verdict(rank, self.host)))
         return reports, summary_of(job, self.roster or [(rank, self.host) for rank in self.ranks], self.absent)
 
-    def _complete(self, findings: list[Finding]) -> list[Finding]:
-        """Every check ends in a finding, however the run ends."""
-        found = {finding.check for finding in findings}
-        skips = [named(check, skipped(why)) for check, why in self.skip_reasons.items() if check not in found]
-        return merged([*findings, *skips])
+
+def _complete(findings: list[Finding], skips: list[Finding]) -> list[Finding]:
+    """Every check ends in a finding, however the run ends."""
+    found = {finding.check for finding in findings}
+    return merged([*findings, *(skip for skip in skips if skip.check not in found)])

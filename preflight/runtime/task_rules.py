@@ -1,16 +1,16 @@
 """Why a task is no longer there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from preflight.model import Cause, Check, Ending, TaskInfo, blaming
 from preflight.model.findings import NOBODY, STAGE_NAMES, Blame, Finding
+from preflight.model.frozen import frozen
 from preflight.model.text import exit_text, host_ranges, signal_name
 from preflight.node.limits import LowLimit
 
 
-@dataclass(frozen=True)
+@frozen
 class Stop:
     """Why a supervisor ends its task early."""
 
@@ -25,7 +25,7 @@ class Stop:
 How = Stop | Literal["gone", "silent", "garbled"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Loss:
     """A task that the others lost. It is `gone` if its connections closed, and `silent` if they are still open."""
 

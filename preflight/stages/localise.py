@@ -3,13 +3,15 @@
 import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import combinations
+
+from preflight.model.frozen import frozen
 
 Pair = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Fault:
     culprits: list[int] = field(default_factory=list)
     """Each fails with several partners that do better than it does."""

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from preflight.model.frozen import frozen
 from preflight.system.sysfs import read
 
 
-@dataclass(frozen=True)
+@frozen
 class Mount:
     root: str
     point: str

@@ -1,12 +1,12 @@
 """How work in a worker tells the runner where it is. Outside a worker these calls do nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Phase
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark:
     step: str
     waiting: bool = False
@@ -14,7 +14,7 @@ class Mark:
     phase: Phase = Phase.WORK
 
 
-@dataclass(frozen=True)
+@frozen
 class Partial:
     value: object
 

@@ -6,17 +6,18 @@ import errno
 import socket
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from preflight.model.frozen import frozen
+
 Refusal = Literal["refused", "filtered", "host-down", "no-route"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Holder:
     """The process that has a port."""
 

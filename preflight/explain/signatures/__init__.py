@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from preflight.explain.phrases import Index, Phrase, template, wordings
 from preflight.model.causes import Cause
+from preflight.model.frozen import frozen
 from preflight.node import xids
 
 _FILES = ("resources", "storage", "gpu", "software", "network", "launch", "collectives", "endings", "background")
@@ -86,7 +87,7 @@ class Signature:
         return any(veto.pattern.search(message) for veto in self.unless)
 
 
-@dataclass(frozen=True)
+@frozen
 class Match:
     signature: Signature
     fields: dict[str, str]

@@ -1,8 +1,8 @@
 """The dataloader's budgets as bars."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.model.measurements import Budget
 from preflight.model.text import size_text
@@ -10,7 +10,7 @@ from preflight.model.text import size_text
 _BARS_PER_RESOURCE = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Bar:
     budget: Budget
 

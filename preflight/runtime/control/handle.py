@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from preflight.model.frozen import frozen
 from preflight.model.launch import FileAddress, Launch, TcpAddress
 from preflight.runtime.control import wire
 from preflight.runtime.control.store import Store
@@ -12,7 +13,7 @@ from preflight.runtime.groups import GroupAddress
 HEADER_KEY = "open"
 
 
-@dataclass(frozen=True)
+@frozen
 class RunHeader:
     instance: str
     world: int

@@ -1,13 +1,13 @@
 """Facts about how tasks find each other."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from preflight.model import Finding, Job, TaskInfo
+from preflight.model.frozen import frozen
 from preflight.system.sockets import Refusal
 
 
-@dataclass(frozen=True)
+@frozen
 class ConnectAttempt:
     """How far the last try to reach a TCP store got."""
 
@@ -18,7 +18,7 @@ class ConnectAttempt:
     detail: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class JoinRequest:
     """What a task says at the roll call."""
 
@@ -43,7 +43,7 @@ class JoinRequest:
     """Its wall clock. On reading it the leader takes away its own monotonic one, which cannot jump."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SideRequest:
     """What a task that cannot join leaves at the leader's side channel."""
 
@@ -57,7 +57,7 @@ class SideRequest:
     """It is still importing torch or opening its GPUs."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SideReply:
     """The side channel's answer: what the leader makes of it so far."""
 
@@ -66,7 +66,7 @@ class SideReply:
     starting: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class JoinReply:
     """The leader's answer to one arrival."""
 
@@ -78,7 +78,7 @@ class JoinReply:
     """By the launcher's numbers, with "" for one that is unknown. Only under --use-nodes."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Roll:
     """The roll call's result."""
 

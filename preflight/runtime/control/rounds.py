@@ -4,9 +4,10 @@ A follower's cost per round is the same at any size of job. `ControlGroup` itsel
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from preflight.model import Decision, Finding, TaskInfo
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements
 from preflight.runtime.groups import GroupAddress
 
@@ -30,7 +31,7 @@ def exit_barrier_s(ranks: int) -> float:
     return publishing_s(ranks) + publishing_s(1) + 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Contribution:
     topic: str
     fact: str
@@ -39,7 +40,7 @@ class Contribution:
     measurements: Measurements
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast:
     findings: list[Finding] = field(default_factory=list)
     failures: list[Finding] = field(default_factory=list)

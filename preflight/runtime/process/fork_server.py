@@ -6,10 +6,10 @@ import signal
 import socket
 import sys
 import traceback
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Call
 from preflight.model.text import clipped
 from preflight.runtime.process import cleanup, signals
@@ -20,12 +20,12 @@ from preflight.system import progress
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@frozen
 class Returned:
     value: Any
 
 
-@dataclass(frozen=True)
+@frozen
 class Raised:
     error: str
 

@@ -66,6 +66,8 @@ def _announce_start(participant: Participant) -> int | None:
 
 
 def _leave(participant: Participant) -> None:
+    if fork_server := participant.workers.fork_server:
+        fork_server.channel.close()  # It takes a while to end, and may as well do so while the reports are written.
     participant.control.stop_heartbeat()
     participant.state.agreed = participant.control.group_address is not None
     participant.save()

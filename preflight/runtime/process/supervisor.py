@@ -7,10 +7,11 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from preflight.config import Config
 from preflight.model import Finding, Phase, as_warning
+from preflight.model.frozen import frozen
 from preflight.model.launch import Launch
 from preflight.model.report import RankReport, Summary
 from preflight.model.secrets import mended
@@ -35,7 +36,7 @@ _SLACK_S = 3.0
 """Added to what a step allows, so that the runner's own timeouts, which know more, come first."""
 
 
-@dataclass(frozen=True)
+@frozen
 class RunResult:
     reports: list[RankReport]
     summary: Summary
@@ -51,7 +52,7 @@ class RunResult:
     """Under --use-nodes, the leader's word on which nodes stay."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Hooks:
     log: int | None = None
     """The descriptor that gets what torch, NCCL and the user's code print."""

@@ -5,8 +5,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Phase
 from preflight.model.text import clipped
 from preflight.runtime.process.channel import Channel
@@ -14,7 +15,7 @@ from preflight.runtime.process.children import start_thread
 from preflight.runtime.task_rules import Stop
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """The runner is alive and here. It will speak again within `allow_s`."""
 

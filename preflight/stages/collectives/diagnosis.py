@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 
 from preflight.model import Decision, Finding, TaskInfo, merged
 from preflight.model.collectives import Op
+from preflight.model.frozen import frozen
 from preflight.runtime.context import Context
 from preflight.stages.collectives import fabric
 from preflight.stages.collectives.facts import Hops, SweepPlan
@@ -25,7 +26,7 @@ from preflight.stages.interface import select
 from preflight.stages.interface.rules.findings import PATHS
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ideas:
     """What one task could change."""
 
@@ -33,7 +34,7 @@ class _Ideas:
     interface: dict[str, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Inquiry:
     """What is known, and what is still worth trying."""
 

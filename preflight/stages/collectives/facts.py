@@ -1,11 +1,12 @@
 """Facts about process groups."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from preflight.explain.live import Clue
 from preflight.model import Cause, Ending
 from preflight.model.collectives import Op, OpKey
+from preflight.model.frozen import frozen
 from preflight.model.measurements import SweepRow
 from preflight.model.report import Backend
 
@@ -20,7 +21,7 @@ ALL_TO_ALL_RANKS = 128
 """An all-to-all connects every pair of ranks. Training keeps it to groups of about this size, and so does a sweep."""
 
 
-@dataclass(frozen=True)
+@frozen
 class SweepPlan:
     """What a group does once it has formed."""
 
@@ -49,7 +50,7 @@ class SweepPlan:
         return rate < (self.min_busbw or self.crawl_GBps)
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     """One rank's part in one group."""
 
@@ -61,7 +62,7 @@ class Member:
     """All the members, unless they are the whole job."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Seat:
     """Where a rank works."""
 
@@ -71,7 +72,7 @@ class Seat:
     job_ranks: int
 
 
-@dataclass(frozen=True)
+@frozen
 class WrongValue:
     op: Op
     dtype: str
@@ -83,7 +84,7 @@ class WrongValue:
     """The index of the member that sent it, unless it is a sum."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sweep:
     """What a rank that got to the end has seen."""
 
@@ -105,7 +106,7 @@ class Sweep:
         return {op: rows for op, rows in (every | self.others).items() if rows}
 
 
-@dataclass(frozen=True)
+@frozen
 class PairRound:
     """How pairs of ranks are measured in one round."""
 
@@ -117,13 +118,13 @@ class PairRound:
     extra_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class PairReading:
     GBps: float
     latency_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class RankResult:
     member: Member
     host: str
@@ -142,7 +143,7 @@ class RankResult:
         return self.work is not None and self.work.wrong is None
 
 
-@dataclass(frozen=True)
+@frozen
 class Workaround:
     """A setting that turns one mechanism off. If the group then works, that mechanism is at fault."""
 

@@ -4,11 +4,11 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from preflight.model.collectives import Op
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Phase
 from preflight.model.report import Backend
 from preflight.model.text import size_text
@@ -49,7 +49,7 @@ class Device:
         return torch.empty(-(-size // 4), dtype=torch.float32, device=self.name)
 
 
-@dataclass(frozen=True)
+@frozen
 class Message:
     """One collective at one size, with its buffers."""
 

@@ -4,11 +4,11 @@ A buffer is one part, or a part for each rank. A part repeats a row of `PERIOD` 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from preflight.model.collectives import Op
+from preflight.model.frozen import frozen
 
 PERIOD = 251
 """A prime, so that data which lands a power of two away from its place still shows."""
@@ -27,7 +27,7 @@ def pattern(ranks: Any, size: int, exact: int = EXACT["float32"]) -> Any:
     return (((ranks + 1) * positions + ranks // PERIOD) % most + 1) * ((ranks + positions) % stride == 0)
 
 
-@dataclass(frozen=True)
+@frozen
 class Rows:
     """The values of one group in one type, as its member `index` needs them."""
 
@@ -58,7 +58,7 @@ class Rows:
         return rows.roll(-self.index, 1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Peers:
     """A process group as one member sees it. torch names peers by their rank in the default group."""
 
@@ -92,7 +92,7 @@ def _ring(received: Any, sent: Any, peers: Peers) -> None:
     transfer(("isend", sent, peers.after), ("irecv", received, peers.before), group=peers.group)
 
 
-@dataclass(frozen=True)
+@frozen
 class Collective:
     """Its bus factor is in model/collectives.py."""
 

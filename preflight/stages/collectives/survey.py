@@ -1,9 +1,10 @@
 """Carries out the leader's survey of pairs of nodes, in the job's group."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from preflight.model import NOBODY, Blame, Call, Decision, Gathered, Outcome, TaskInfo
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements
 from preflight.node import nccl_log
 from preflight.runtime.context import Context
@@ -22,14 +23,14 @@ _Readings = dict[int, list[PairReading | None]]
 """For each rank, one for each turn."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Orders:
     partners: dict[int, list[int | None]] = field(default_factory=dict)
     """For each rank, one for each turn. Empty once the survey is done."""
     retry: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class _Links:
     gpus: list[str]
     p2p_peers: list[int]

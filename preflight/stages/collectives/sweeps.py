@@ -1,11 +1,12 @@
 """Judges the sweeps of the `collectives` stage, and the transports that they used."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from preflight.model import Blame, Decision, Gathered
 from preflight.model.collectives import OpKey
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements, OpSweep
 from preflight.node import nccl_log
 from preflight.node.cgroups import Cgroups
@@ -18,7 +19,7 @@ from preflight.stages.collectives.rules import bandwidth, floors
 from preflight.stages.collectives.trial import Layout, Trial, attempt, each_node, whole_job
 
 
-@dataclass(frozen=True)
+@frozen
 class _Standing:
     """The leader's word on the sweeps so far, so that every task takes the same next step."""
 

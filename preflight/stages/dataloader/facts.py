@@ -1,15 +1,16 @@
 """What a job may use of its hosts, and what its dataloaders mean to use."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Phase
 from preflight.node.limits import Resource
 from preflight.node.resources import Resources
 from preflight.node.topology import NcclSetup
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     """One batch, by the way it travels from a worker to its rank."""
 
@@ -24,7 +25,7 @@ class Batch:
         return self.tensor_bytes + self.other_bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class LoaderPlan:
     """The dataloader of one rank."""
 
@@ -51,7 +52,7 @@ class LoaderPlan:
     """This rank's share of the least and the most that NCCL takes of /dev/shm."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Speed:
     """How fast one rank's loader is."""
 
@@ -65,7 +66,7 @@ class Speed:
     """What went wrong with another number of workers than its own."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sharding:
     samples: str | None = None
     """Equal on ranks that read the same. None if that cannot be told."""
@@ -75,7 +76,7 @@ class Sharding:
     """Known only of an iterable dataset."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Demand:
     """What one task brings to the budget."""
 
@@ -87,7 +88,7 @@ class Demand:
     """By rank."""
 
 
-@dataclass(frozen=True)
+@frozen
 class LoaderStats:
     plan: LoaderPlan
     """The loader's own settings, and the sizes that were seen."""
@@ -109,7 +110,7 @@ class LoaderStats:
         return self.speed.rates.get(self.ran_workers)
 
 
-@dataclass(frozen=True)
+@frozen
 class Trouble:
     how: Literal["raised", "died", "hung", "stopped", "unusable"]
     """`stopped` by preflight, as memory was running out."""
@@ -124,7 +125,7 @@ class Trouble:
     phase: Phase = Phase.WORK
 
 
-@dataclass(frozen=True)
+@frozen
 class LoaderRun:
     rank: int
     measurement: LoaderStats | None = None

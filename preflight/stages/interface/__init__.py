@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
 from preflight.model import Decision, Gathered, TaskInfo, checks_in
+from preflight.model.frozen import frozen
 from preflight.model.measurements import Measurements
 from preflight.node import interfaces
 from preflight.node.nccl_settings import rules_version
@@ -22,7 +23,7 @@ from preflight.stages.interface.rules.survey import PathSurvey
 from preflight.system import clock, identity
 
 
-@dataclass(frozen=True)
+@frozen
 class Orders:
     probes: list[PathTest]
     done: bool = False

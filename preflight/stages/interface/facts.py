@@ -1,13 +1,13 @@
 """Facts about interfaces, and about the paths between hosts."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from preflight.model.frozen import frozen
 from preflight.node.interfaces import Address
 from preflight.system.sockets import Refusal
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """What a backend will choose on one task."""
 
@@ -24,7 +24,7 @@ class Selection:
     """NCCL_COMM_ID decides the first, whatever NCCL_SOCKET_IFNAME says."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Listener:
     """A task's part in the test of paths."""
 
@@ -35,7 +35,7 @@ class Listener:
     """False where RDMA will, and then a slow socket only slows the set-up."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PathTest:
     """One test, made by the task `source` against the listener of the task `target`."""
 
@@ -53,7 +53,7 @@ class PathTest:
 PathFailure = Refusal | Literal["wrong-host", "large-lost"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     failure: PathFailure | None = None
     gbit_per_s: float | None = None

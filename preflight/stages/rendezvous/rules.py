@@ -2,12 +2,12 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from preflight import __version__
 from preflight.config.sources import flag_name
 from preflight.model import Cause, Result, as_warning, blaming, failed, passed, skipped
 from preflight.model.checks import ALONE, Gathered, cross_check
+from preflight.model.frozen import frozen
 from preflight.model.secrets import recordable
 from preflight.model.text import counted, host_ranges
 from preflight.node.facts import Node
@@ -23,7 +23,7 @@ SHARED_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Profile:
     """What should be the same on every task."""
 

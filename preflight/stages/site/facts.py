@@ -1,13 +1,13 @@
 """What is known of a site's checks, outside the workers that run their code."""
 
-from dataclasses import dataclass
+from preflight.model.frozen import frozen
 
 MOST_FACT_BYTES = 64 * 2**10
 SITE_CHECK = "site_check"
 """The key of the evidence that names the plugin or the command whose verdict a finding is."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Plugin:
     name: str
     """A module, or a file that ends in .py."""
@@ -15,7 +15,7 @@ class Plugin:
     """Load nothing that a user other than root can change."""
 
 
-@dataclass(frozen=True)
+@frozen
 class PluginCheck:
     id: str
     cross: bool
@@ -26,14 +26,14 @@ class PluginCheck:
     """Of that file."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CommandEnd:
     code: int | None
     """None if it was still running at its timeout."""
     last_lines: list[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Post:
     """What a task brings to the leader."""
 
@@ -43,7 +43,7 @@ class Post:
     """As JSON, for each cross check."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Refused:
     """It was not loaded, because another user could have changed it."""
 

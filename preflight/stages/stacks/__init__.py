@@ -1,10 +1,10 @@
 """Beside a running job: does it move, and if not, which rank is not where the others are?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from preflight.model import Call, Decision, Gathered
+from preflight.model.frozen import frozen
 from preflight.runtime.context import Context
 from preflight.runtime.plan import Stage
 from preflight.stages.stacks import rules
@@ -12,7 +12,7 @@ from preflight.stages.stacks.facts import NodeSample
 from preflight.stages.stacks.probes import sample_node
 
 
-@dataclass(frozen=True)
+@frozen
 class _Reply:
     done: bool
     world: int

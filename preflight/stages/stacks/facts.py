@@ -1,7 +1,8 @@
 """What is seen of a running job."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from preflight.model.frozen import frozen
 
 
 class Frame(NamedTuple):
@@ -10,7 +11,7 @@ class Frame(NamedTuple):
     function: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Process:
     """A rank of the training, as its environment describes it."""
 
@@ -19,7 +20,7 @@ class Process:
     world: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where a rank's main thread spent most of a sample."""
 
@@ -34,7 +35,7 @@ class Place:
     """Its deepest frames, the deepest last."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample:
     process: Process
     place: Place | None = None
@@ -50,7 +51,7 @@ class Sample:
     """Where a worker of its dataloader is stuck."""
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeSample:
     samples: tuple[Sample, ...] = ()
     problem: str = ""

@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from preflight.model.frozen import frozen
 from preflight.model.grouping import grouped
 from preflight.stages.stacks.facts import Process
 from preflight.system.sysfs import read
@@ -33,7 +33,7 @@ class SeveralJobs(Exception):
     """Its text is one pid of each."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Candidate:
     pid: int
     ancestors: tuple[int, ...]

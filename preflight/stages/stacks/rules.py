@@ -1,9 +1,9 @@
 """Compares the ranks' stacks. Those that wait for the others are victims, so the culprit is a rank that does not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from preflight.model import Blame, Cause, Check, Finding, Gathered, grouped
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, counted, host_ranges, number_ranges, ranks_text
 from preflight.stages.stacks.facts import NodeSample, Place, Sample
 
@@ -18,7 +18,7 @@ _SHOWN = 3
 _KEPT = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Rank:
     host: str
     number: int | None

@@ -1,6 +1,8 @@
 """What the probes learn of a folder."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from preflight.model.frozen import frozen
 
 # Nobody else can change these behind this kernel's back, so it caches nothing stale.
 _LOCAL = ("tmpfs", "ramfs", "overlay", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs")
@@ -10,7 +12,7 @@ MOST_LISTED = 2000
 """Entries of one folder."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Volume:
     """The mount that holds a path."""
 
@@ -27,7 +29,7 @@ class Volume:
         return f"the {self.filesystem} mount at {self.point}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Trouble:
     """A step that failed with `errno`, or never returned."""
 
@@ -43,7 +45,7 @@ class Trouble:
         return self.errno is None
 
 
-@dataclass(frozen=True)
+@frozen
 class Room:
     """What this user may still add. None where the filesystem does not count it."""
 
@@ -54,7 +56,7 @@ class Room:
     """The user's quota was learnt, and is allowed for."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Folder:
     """A folder, or the nearest one above it that exists."""
 
@@ -66,7 +68,7 @@ class Folder:
     """The names below `path` that do not exist yet."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Timing:
     files: int = 0
     size: int = 0
@@ -82,7 +84,7 @@ class Timing:
         return self.seconds / (0.005 * max(self.files, 1) + self.size / 200e6)
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample:
     """A bounded part of a data set."""
 
@@ -98,7 +100,7 @@ class Sample:
     """Paths whose size has changed from one look to the next."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Again:
     """What the leader wants of another look at a data set."""
 
@@ -106,7 +108,7 @@ class Again:
     read: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Marker:
     """The file that a node has put in the checkpoint folder, for others to look for."""
 

@@ -1,7 +1,6 @@
 """One task's means of reaching the ranks beside it."""
 
-from dataclasses import dataclass
-
+from preflight.model.frozen import frozen
 from preflight.node import interfaces
 from preflight.node.facts import Node
 from preflight.node.nccl_settings import rules_version
@@ -12,7 +11,7 @@ from preflight.stages.interface.rules.choice import nccl_choice
 from preflight.stages.transport.rules import settings
 
 
-@dataclass(frozen=True)
+@frozen
 class LocalPaths:
     setup: NcclSetup
     p2p_level: str = "PXB"

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 from statistics import median_high
 
 from preflight.model import NOBODY, Blame, Cause, Check, Finding, Gathered, TaskInfo, as_warning, blaming, grouped
 from preflight.model.collectives import Op
+from preflight.model.frozen import frozen
 from preflight.model.measurements import SweepRow
 from preflight.model.network import Network
 from preflight.model.report import Backend
@@ -47,7 +48,7 @@ _SLOWING_SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Measured:
     """One task's node, swept alone, and the links that it has."""
 
@@ -65,7 +66,7 @@ class Measured:
     cut_short: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Demands:
     backend: Backend
     min_busbw: float | None = None
@@ -73,7 +74,7 @@ class Demands:
     baseline: Baseline | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class SweptGroup:
     """Some ranks, their sweep and their slowest link."""
 

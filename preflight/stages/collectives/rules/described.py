@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast, get_args
 
 from preflight.model import Finding
 from preflight.model.collectives import OPS, Op
 from preflight.model.errors import BadInput
+from preflight.model.frozen import frozen
 from preflight.model.measurements import SweepRow
 from preflight.model.network import Network, NetworkKind
 from preflight.model.text import clipped, counted, suggestion
@@ -36,14 +37,14 @@ _FAR_BELOW = 0.25
 _SLOW_FIX = "Run preflight in a job on these nodes: it names the transport, link or node that is slow."
 
 
-@dataclass(frozen=True)
+@frozen
 class Expectation:
     link: Link
     joined_by: str = ""
     """What was assumed of the wiring."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     gpu: str
     gpus_per_node: int

@@ -6,10 +6,11 @@ are in node/published.toml.
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import combinations, pairwise
 
 from preflight.model.collectives import Op, bus_factor
+from preflight.model.frozen import frozen
 from preflight.model.network import Network
 from preflight.model.text import counted, size_text
 from preflight.node.gpus import SWITCH, Pcie
@@ -44,7 +45,7 @@ _MOST_EXCHANGING_NODES = 16
 _POINT_TO_POINT = ("all_to_all", "send_recv")
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeLinks:
     """The GPUs of one node's ranks, and their ways to each other and out."""
 
@@ -55,7 +56,7 @@ class NodeLinks:
     network: Network | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Link:
     """The slowest link of a group, for one collective."""
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from preflight.model import Blame, Cause, Check, Finding, TaskInfo, grouped, merged
+from preflight.model.frozen import frozen
 from preflight.node.fabrics import FABRICS, Fabric
 from preflight.node.nccl_log import Hop, NcclLog
 from preflight.node.nccl_settings import number
@@ -31,7 +31,7 @@ _LEAST_GBIT = 100
 """Host memory keeps up with a slower port."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     finding: Finding
     unless_off_everywhere: Finding | None = None

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from preflight.model import NOBODY, Blame, Cause, Check, Finding, TaskInfo
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, counted
 from preflight.stages.collectives.rules.group import GROUP
 
@@ -22,7 +22,7 @@ _BROKEN_P2P = re.compile(r"p2p: (?:(?:only )?\d+/\d+ |write mismatch|read mismat
 _OUTLIER = re.compile(r"net bw: \S+ rank (\d{1,7}) .*: (\d+\.\d) Gbit/s, >30% off median (\d+\.\d)")
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     lines: list[str]
     ending: str | None = None

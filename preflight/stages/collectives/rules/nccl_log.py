@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from preflight.model import Cause, Check, Finding, TaskInfo, as_warning, blaming, merged
+from preflight.model.frozen import frozen
 from preflight.node.fabrics import FABRICS, FabricKind
 from preflight.node.nccl_log import NcclLog
 from preflight.node.nccl_settings import number
@@ -27,7 +28,7 @@ _MOST_HOPS = 64
 _SEE_WHY = "Run with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET,GRAPH to see why."
 
 
-@dataclass(frozen=True)
+@frozen
 class Used:
     """What one task tells the leader: the connections that its ranks made, beside what they could have."""
 

@@ -1,9 +1,9 @@
 """Did a port's error counters rise while the collectives ran? What they held before may be months old."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from preflight.model import Blame, Cause, Check, Finding, TaskInfo, blaming, merged
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, counted, host_ranges
 from preflight.node.rdma import Port
 
@@ -20,7 +20,7 @@ _FULL = {"counters/link_downed": 255, "counters/link_error_recovery": 255, "coun
 """InfiniBand's counters stop at their largest value."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Rises:
     """On one node. Each is a text such as "symbol_error by 12 on mlx5_0:1"."""
 

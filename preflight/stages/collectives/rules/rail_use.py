@@ -1,9 +1,9 @@
 """Did the ranks of each node spread their traffic over the ports that are theirs?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from preflight.model import Cause, Check, Finding, TaskInfo, blaming, grouped, merged
+from preflight.model.frozen import frozen
 from preflight.model.text import counted
 from preflight.node.gpus import SWITCH
 from preflight.node.nccl_log import NcclLog
@@ -18,7 +18,7 @@ ALL = Check(
 _LIMITS = ("NCCL_MAX_NCHANNELS", "NCCL_MAX_NRINGS", "NCCL_MAX_CTAS")
 
 
-@dataclass(frozen=True)
+@frozen
 class RailUse:
     """One task's part."""
 

@@ -1,13 +1,14 @@
 """What one task's ranks could have used, for the rules that read NCCL's log."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from preflight.model.frozen import frozen
 from preflight.node.pci import PciPath, Platform
 from preflight.node.rdma import Port
 from preflight.node.topology import GpuLinks
 
 
-@dataclass(frozen=True)
+@frozen
 class Wiring:
     ranks: tuple[int, ...]
     gpus: dict[int, GpuLinks] = field(default_factory=dict)

@@ -7,17 +7,17 @@ import mmap
 import pickle
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from types import FunctionType, ModuleType, SimpleNamespace
 
+from preflight.model.frozen import frozen
 from preflight.stages.dataloader.facts import Batch
 
 _SAMPLED_BYTES = 2**15
 """Of each tensor or array. Hashing all of a large batch would slow the loader that is being timed."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     storages: dict[int, int]
     """The bytes of each tensor storage, by its address. A view takes its whole storage along."""

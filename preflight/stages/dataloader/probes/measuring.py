@@ -4,12 +4,13 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from itertools import chain, islice, repeat
 from random import SystemRandom
 from typing import Any
 
+from preflight.model.frozen import frozen
 from preflight.model.outcome import Phase
 from preflight.model.text import counted
 from preflight.node.cgroups import Cgroups
@@ -31,7 +32,7 @@ _SWEEP_S = 30
 """No further number of workers is tried after this long."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     name: str
     """MODULE:CALLABLE."""

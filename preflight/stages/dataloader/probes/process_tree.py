@@ -5,11 +5,11 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from preflight.model.frozen import frozen
 from preflight.node.resources import process_status
 from preflight.system import clock, leftovers
 from preflight.system.sysfs import read
@@ -42,7 +42,7 @@ def peak_private_bytes(pid: int, batch_bytes: int) -> int:
     return private + max(freed, 0) + status.get("VmPTE", 0)
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuTime:
     running_s: float = 0
     queued_s: float = 0

@@ -9,13 +9,13 @@ import signal
 import sysconfig
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import takewhile
 from multiprocessing.queues import Queue
 from pathlib import Path
 
 import preflight
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped
 from preflight.node.limits import Resource
 
@@ -34,7 +34,7 @@ _SHORTAGES: tuple[tuple[Resource, str], ...] = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class StackDumper:
     """Makes a process write its stack to `path` when it crashes or is asked to. Serves as a `worker_init_fn`."""
 

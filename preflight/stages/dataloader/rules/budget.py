@@ -1,11 +1,12 @@
 """Do the planned workers fit? One finding per resource for the whole job, told of the host where it is tightest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from preflight.model import Blame, Cause, Check, Decision, Finding, TaskInfo, blaming, named, skipped
+from preflight.model.frozen import frozen
 from preflight.model.launch import Launch
 from preflight.model.measurements import Budget, Measurements
 from preflight.model.text import counted, size_text
@@ -25,7 +26,7 @@ FILES = Check("dataloader.files", "May a process open a file for each tensor in 
 PROCESSES = Check("dataloader.processes", "May the job start all its workers and their threads?")
 
 
-@dataclass(frozen=True)
+@frozen
 class _ResourceCheck:
     check: Check
     cause: Cause

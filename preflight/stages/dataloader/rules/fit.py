@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from preflight.model.frozen import frozen
 from preflight.node.limits import Limit
 from preflight.node.resources import Resources
 from preflight.stages.dataloader.facts import Batch, LoaderPlan
@@ -22,7 +23,7 @@ SPARE_CORE = 0.25
 MOST_WORKERS = 4096
 
 
-@dataclass(frozen=True)
+@frozen
 class Usage:
     """A limit, and the number of ranks with each plan that draw on it."""
 

@@ -1,8 +1,8 @@
 """What one rank's dataloader needs of each resource in its steady state, with its queue full."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, size_text
 from preflight.node.limits import Resource
 from preflight.node.resources import Resources
@@ -22,7 +22,7 @@ THREADS_PER_WORKER = 4
 _NO_BATCH = Batch(0)
 
 
-@dataclass(frozen=True)
+@frozen
 class Term:
     """One part of a sum. Only what is `sure` can fail a job; the rest depends on what preflight cannot see."""
 

@@ -1,9 +1,10 @@
 """Works out which ranks share each limit."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from preflight.model import TaskInfo, grouped
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped, number_ranges
 from preflight.node.limits import Limit
 from preflight.stages.dataloader.facts import Demand
@@ -11,7 +12,7 @@ from preflight.stages.dataloader.facts import Demand
 TaskDemand = tuple[TaskInfo, Demand]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool:
     """One limit, and all the tasks that draw on it."""
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from preflight.model import Blame, Cause, Check, Finding
+from preflight.model.frozen import frozen
 from preflight.model.text import batches_text, counted
 from preflight.stages.dataloader.rules.fit import MOST_WORKERS, Usage, largest_prefetch, most_workers_by_speed
 from preflight.stages.dataloader.rules.pools import TaskDemand
@@ -18,7 +18,7 @@ WAIT_TO_WARN = 0.05
 """Of the GPUs' time."""
 
 
-@dataclass(frozen=True)
+@frozen
 class KeepingUp:
     """The job's loaders beside its training step. Every rank has a rate."""
 

@@ -1,12 +1,12 @@
 """What `--deep` shows: do the GPUs stay right and cool under a long load, in all their memory?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 from statistics import median_high, median_low
 
 from preflight.model import Cause, Gathered, TaskInfo, cross_check, grouped, local_check
 from preflight.model.findings import Blame, Result, failed, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, size_text
 from preflight.node.facts import Node
 from preflight.node.gpus import DeepResult, Slowdown
@@ -92,7 +92,7 @@ def memory(label: str, result: DeepResult) -> Result:
     return passed(f"{tested} kept a pattern and its inverse") if result.tested_bytes else skipped("no memory is free")
 
 
-@dataclass(frozen=True)
+@frozen
 class DeepFacts:
     rank: int
     label: str

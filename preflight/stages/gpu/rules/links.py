@@ -1,10 +1,10 @@
 """Are a GPU's PCIe link, NVLinks and NVSwitch fabric all that they should be?"""
 
-from dataclasses import dataclass
 from statistics import median_high
 
 from preflight.model import Cause, Gathered, TaskInfo, blaming, cross_check, grouped, local_check
 from preflight.model.findings import Result, failed, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, number_ranges
 from preflight.node import gpu_models
 from preflight.node.facts import Node
@@ -83,7 +83,7 @@ def nvlink(snapshot: GpuSnapshot) -> Result:
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuFabric:
     """A rank's GPU that is behind NVSwitches."""
 

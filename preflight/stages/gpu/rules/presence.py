@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from preflight.model import Cause, Gathered, TaskInfo, blaming, cross_check, grouped, local_check
 from preflight.model.findings import Blame, Finding, Result, failed, named, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, ranks_text
 from preflight.node.facts import Node
 from preflight.node.gpus import Device, Expectation, GpuView, reason_to_expect, selected
@@ -17,7 +17,7 @@ _SYSTEM_NOT_READY = 802
 _NO_GPU = "no GPU is in use"
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuUse:
     """A rank's hold on a GPU."""
 
@@ -28,7 +28,7 @@ class GpuUse:
     model: str
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskGpus:
     """The GPUs of one task."""
 

@@ -1,12 +1,13 @@
 """Applies a rule to each GPU, and says whose it is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import wraps
 
 from preflight.config import Config
 from preflight.model import Result, skipped
 from preflight.model.causes import EXCLUDES, Cause
+from preflight.model.frozen import frozen
 from preflight.node.facts import Node
 from preflight.node.gpus import Gpu, selected
 from preflight.node.xids import Xid
@@ -14,7 +15,7 @@ from preflight.node.xids import Xid
 SAVE_EVIDENCE = "sudo nvidia-bug-report.sh"
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuSnapshot:
     """All that is known of one GPU."""
 

@@ -1,10 +1,10 @@
 """Does each GPU compute correctly, and as fast as its peers?"""
 
-from dataclasses import dataclass
 from statistics import median_high
 
 from preflight.model import Cause, Ending, Gathered, Outcome, TaskInfo, cross_check, grouped, local_check
 from preflight.model.findings import Blame, Result, failed, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import clipped
 from preflight.node.facts import Node
 from preflight.node.gpus import LoadResult
@@ -28,7 +28,7 @@ _ERRORS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Throughput:
     rank: int
     label: str

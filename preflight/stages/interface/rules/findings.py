@@ -3,11 +3,11 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from preflight.model import Blame, Cause, Check, Finding, TaskInfo, as_warning, blaming
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, host_ranges
 from preflight.node.interfaces import Address
 from preflight.stages.interface.facts import Listener, PathFailure, Selection
@@ -29,7 +29,7 @@ _FAILURES: dict[PathFailure, str] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Endpoint:
     """The tasks of one network that chose one address. The first makes and answers the probes for all."""
 

@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
+from preflight.model.frozen import frozen
 from preflight.stages.interface.facts import Reading
 from preflight.stages.localise import Fault, Pair, best_rates, localise, undirected, usual_rate
 
@@ -41,7 +42,7 @@ def between_machines(rates: Mapping[Pair, float], machines: Mapping[int, str]) -
     return between | {(a, b): rate for (a, b), rate in rates.items() if min(rate, rates[b, a]) < limit}
 
 
-@dataclass(frozen=True)
+@frozen
 class Bottleneck:
     """One slow host, link or partition, or the ends that no test tells apart. Rates are in Gbit/s."""
 
@@ -77,7 +78,7 @@ def _share(rate: float, expected: float) -> float:
     return rate / min(expected, FAST_GBIT_PER_S / SLOW) if expected else 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Speeds:
     rates: Mapping[Pair, float]
     """In both directions."""

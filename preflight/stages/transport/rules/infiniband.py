@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.model import Cause, Gathered, Result, blaming, cross_check, failed, local_check, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import counted
 from preflight.node.facts import Node
 from preflight.node.rdma import Port, active, chosen_ports, ports_text, turned_off_by, usable_ports
 from preflight.stages.transport.rules.ports import is_stuck, repair, states, states_text
 
 
-@dataclass(frozen=True)
+@frozen
 class Rails:
     """The rates, in Gb/s, of the ports that NCCL can use on a host."""
 

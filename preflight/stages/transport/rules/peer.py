@@ -1,10 +1,10 @@
 """Do direct copies between GPUs work?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median_high
 
 from preflight.model import Cause, Check, Decision, Finding, Gathered, Outcome
+from preflight.model.frozen import frozen
 from preflight.model.text import counted
 from preflight.node.topology import GpuLinks, PeerCopy
 from preflight.stages.gpu.rules.work import ending_text
@@ -19,7 +19,7 @@ COPY = Check(
 _SLOW = 0.5
 
 
-@dataclass(frozen=True)
+@frozen
 class CopyEnd:
     """A GPU at one end of a copy."""
 
@@ -27,7 +27,7 @@ class CopyEnd:
     links: GpuLinks
 
 
-@dataclass(frozen=True)
+@frozen
 class CopyAssignment:
     """The GPUs between which a task is to copy."""
 

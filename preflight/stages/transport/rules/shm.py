@@ -5,13 +5,13 @@ Two things take it: the buffers of each SHM connection, and a pool of proxy oper
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any
 
 from preflight.model import Cause, Gathered, TaskInfo, blaming, cross_check, grouped
 from preflight.model.findings import Result, failed, passed, skipped, warned
+from preflight.model.frozen import frozen
 from preflight.model.text import counted, size_text
 from preflight.node.gpus import SWITCH
 from preflight.node.nccl_settings import number
@@ -45,7 +45,7 @@ _AMD_SOCKET_LINK = 16
 TaskSetup = tuple[TaskInfo, NcclSetup]
 
 
-@dataclass(frozen=True)
+@frozen
 class ShmNeed:
     """What the ranks that share one /dev/shm take of it."""
 
