@@ -61,7 +61,12 @@ class Outcome(Generic[T]):
 
 
 class Call(Generic[T]):
-    """A module-level function and its arguments, for a worker whose environment also has `env`."""
+    """A module-level function and its arguments, for a worker whose environment also has `env`.
 
-    def __init__(self, function: Callable[..., T], *args: object, env: Mapping[str, str] | None = None) -> None:
-        self.function, self.args, self.env = function, args, dict(env or {})
+    A worker without `torch` is a fifth of the size, and so much quicker to start and to end.
+    """
+
+    def __init__(
+        self, function: Callable[..., T], *args: object, env: Mapping[str, str] | None = None, torch: bool = True
+    ) -> None:
+        self.function, self.args, self.env, self.torch = function, args, dict(env or {}), torch

@@ -50,7 +50,7 @@ class Node:
     def survey(self) -> None:
         """Read what chooses the backend, and what the roll call needs."""
         self.software = software() if self.has_torch else None  # It asks no driver, so it cannot hang.
-        self.gpus = read_gpus(self.config, self.launch, self.software, self._probe)
+        self.gpus = read_gpus(self.config, self.launch, self.software, self._call)
         read = self._probe(nccl_settings, dict(os.environ), rules_version(self.versions.get("nccl")))
         exported = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
         self.nccl_settings, self.nccl_conf_ending = read.value or exported, read.ending
@@ -58,8 +58,11 @@ class Node:
             read = self._probe(load_baseline, self.config.baseline, self.config.collectives)
             self.baseline, self.baseline_ending = read.value, read.ending
 
-    def _probe(self, function: Callable[..., Any], *args: object, timeout: float | None = None) -> Outcome[Any]:
-        return self.run([Call(function, *args)], timeout)[0]
+    def _call(self, call: Call[Any], timeout: float | None = None) -> Outcome[Any]:
+        return self.run([call], timeout)[0]
+
+    def _probe(self, function: Callable[..., Any], *args: object) -> Outcome[Any]:
+        return self._call(Call(function, *args, torch=False))
 
     @property
     def backend(self) -> Backend:

@@ -7,15 +7,20 @@ from typing import Any
 
 from preflight.config import Config
 from preflight.model.launch import Launch
-from preflight.model.outcome import Outcome
+from preflight.model.outcome import Call, Outcome
 from preflight.node import cuda_driver, nvml, pci
 from preflight.node.gpus import Expectation, GpuView, Inventory, reason_to_expect
 from preflight.node.software import Software
 
 
+def first_calls(config: Config) -> list[Call[Any]]:
+    """NVML needs no torch, and without persistence mode takes as long to start as torch does to import."""
+    return [] if config.backend == "gloo" else [Call(nvml.inventory, config.startup_timeout, torch=False)]
+
+
 def read_gpus(config: Config, launch: Launch, software: Software | None, probe: Callable[..., Outcome[Any]]) -> GpuView:
     """NVML first, so that CUDA never meets a driver that is known to be bad."""
-    if config.backend == "gloo":
+    if not (calls := first_calls(config)):
         return GpuView(absent="--backend gloo leaves the GPUs out")
     expectation = Expectation(
         pci=pci.nvidia_gpus(),
@@ -24,7 +29,7 @@ def read_gpus(config: Config, launch: Launch, software: Software | None, probe: 
         visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
         nccl_asked=config.backend == "nccl",
     )
-    read = probe(nvml.inventory, config.startup_timeout)
+    read = probe(*calls)
     view = GpuView(expectation, read.value or (Inventory(), *read.partial)[-1], nvml_ending=read.ending)
     if view.driver_silence:
         return view
@@ -36,5 +41,5 @@ def read_gpus(config: Config, launch: Launch, software: Software | None, probe: 
         return replace(view, absent="this machine has no NVIDIA GPU")
     if view.libraries_differ or not (software and software.for_gpus):
         return view
-    read = probe(cuda_driver.view, timeout=config.startup_timeout)
+    read = probe(Call(cuda_driver.view), config.startup_timeout)
     return replace(view, cuda=read.value or view.cuda, cuda_ending=read.ending)

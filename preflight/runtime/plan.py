@@ -1,12 +1,13 @@
 """Which checks run: those that the user selected, those that they need, and the vital ones."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from preflight.config import Config
 from preflight.model.checks import Check
 from preflight.model.findings import Finding, StageName
 from preflight.model.frozen import frozen
+from preflight.model.outcome import Call
 
 if TYPE_CHECKING:
     from preflight.runtime.context import Context
@@ -20,6 +21,8 @@ class Stage:
     checks: tuple[Check, ...]
     run: "Callable[[Context], str | None]" = lambda context: None
     """Work that comes before the rules, or takes several rounds. It may return why the rest have nothing to judge."""
+    ahead: Callable[[Config], list[Call[Any]]] = lambda config: []
+    """Calls that `run` will make, and that can begin while torch is still being imported."""
     blocked_by: tuple[StageName, ...] = ()
     """Stages that must not have failed. With `rendezvous` among them, it also needs every task."""
     open_ended: bool = False

@@ -28,9 +28,34 @@ class Workers:
     def __init__(self, participant: "Participant") -> None:
         self._participant = participant
         self.op_timeout = participant.op_timeout
-        self.fork_server: ForkServer | None = None
+        self._fork_servers: dict[bool, ForkServer] = {}
+        """By whether they have torch."""
+        self._ahead: dict[object, Worker[Any]] = {}
         self._kept: dict[int, Worker[Any]] = {}
         self._logs: dict[int, BinaryIO] = {}
+
+    def start_fork_server(self, torch: bool) -> None:
+        """While this process has one thread. Without one that has `torch`, the other makes every worker."""
+        others = [each.channel for each in self._fork_servers.values()] + [w.channel for w in self._ahead.values()]
+        self._fork_servers[torch] = ForkServer(self._participant.supervisor.channel, *others)
+
+    def close(self) -> None:
+        """Have the fork servers end, without waiting for them."""
+        for fork_server in self._fork_servers.values():
+            fork_server.channel.close()
+
+    def begin(self, call: Call[Any]) -> None:
+        """Start a call now. The next `run` of its function takes its outcome."""
+        self._ahead[call.function] = self._begun(call, self._fork_server([call]))
+
+    def _fork_server(self, calls: Sequence[Call[Any]]) -> ForkServer:
+        return self._fork_servers.get(any(call.torch for call in calls), self._fork_servers[False])
+
+    def _begun(self, call: Call[T], fork_server: ForkServer, kept: Worker[T] | None = None) -> Worker[T]:
+        worker = self._ahead.pop(call.function, None)
+        if not worker:
+            (worker := kept or Worker(fork_server)).begin(call)
+        return worker
 
     def run(
         self, calls: Sequence[Call[T]], timeout: float | None = None, *, alone: bool = False, ranks: Sequence[int] = ()
@@ -59,13 +84,11 @@ class Workers:
         Members of a process group must `gather` inside the block, so that none is killed while a slower peer still
         needs it. With `as_one`, a failure of any rank in the job cancels all the others.
         """
-        assert self.fork_server
         supervisor, control = self._participant.supervisor, self._participant.control
         kept = [self._kept.pop(rank, None) for rank in ranks] or [None] * len(calls)
-        members: list[Worker[T]] = [worker or Worker(self.fork_server) for worker in kept]
-        for worker, call in zip(members, calls, strict=True):
-            worker.begin(call)
-        workers, phase = WorkerGroup(self.fork_server, members, timeout or self.op_timeout), Phase.WORK
+        fork_server = self._fork_server(calls)
+        members = [self._begun(call, fork_server, worker) for call, worker in zip(calls, kept, strict=True)]
+        workers, phase = WorkerGroup(members, timeout or self.op_timeout), Phase.WORK
         try:
             give_up = float("inf")
             while (mark := workers.mark) and clock.now() < give_up:
@@ -98,10 +121,10 @@ class Workers:
             self._logs.popitem()[1].close()
 
     def _end(self, workers: Sequence[Worker[Any]], phase: Phase) -> None:
-        if workers and self.fork_server:
+        if workers:
             supervisor = self._participant.supervisor
             supervisor.enter(ENDING, phase=phase)
-            if stuck := WorkerGroup(self.fork_server, workers, self.op_timeout).kill(self.op_timeout):
+            if stuck := WorkerGroup(workers, self.op_timeout).kill(self.op_timeout):
                 self._participant.report(task_rules.left_behind(supervisor.step.stage, stuck))
             if not self._kept:  # NCCL attaches some segments only at their first use.
                 cleanup.remove_leftovers()

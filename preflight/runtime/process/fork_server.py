@@ -1,4 +1,4 @@
-"""The fork server: forked straight after torch's import and kept clean, so that a fresh worker costs a fork."""
+"""A fork server: forked straight before or after torch's import and kept clean, so that a fresh worker costs a fork."""
 
 import contextlib
 import os
@@ -33,16 +33,16 @@ class Raised:
 class ForkServer:
     """The runner's handle. Workers are known by the number of their request, counted from 0."""
 
-    def __init__(self, unwanted: Channel) -> None:
-        """`unwanted` is closed in the fork server, so that its other end sees the runner's own exit."""
+    def __init__(self, *unwanted: Channel) -> None:
+        """The `unwanted` are closed in the fork server, so that their other ends see the runner's own exit."""
         self.channel, theirs = Channel.pair()
         self.pids: dict[int, int] = {}
         self.exit_codes: dict[int, int] = {}
         self._requests = 0
 
         def main() -> None:
-            unwanted.close()
-            self.channel.close()
+            for channel in (*unwanted, self.channel):
+                channel.close()
             _serve(theirs)
 
         # It outlives the runner by a moment, even if it was frozen, to clear up after the workers.

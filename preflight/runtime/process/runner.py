@@ -16,7 +16,6 @@ from preflight.runtime.participant import Participant
 from preflight.runtime.plan import Program
 from preflight.runtime.process import signals
 from preflight.runtime.process.children import end_child
-from preflight.runtime.process.fork_server import ForkServer
 from preflight.runtime.process.supervisor_client import error_text
 from preflight.runtime.stage import run_stage
 
@@ -26,9 +25,10 @@ def walk(participant: Participant, program: Program, log: int | None, failure: F
     signals.ignore()
     _redirect_output(log)
     announcer = None if failure else _announce_start(participant)
+    first_with_workers = next(stage for stage in program.stages if stage.name != "launch")
     for stage in program.stages:
-        if stage.name != "launch" and not participant.workers.fork_server:
-            failure = _start_fork_server(participant, program.torch, failure)
+        if stage is first_with_workers:
+            failure = _start_fork_servers(participant, program, failure)
         if stage.name == "rendezvous" and announcer:
             end_child(announcer)
         needs = None if not failure else "torch" if failure.check == task_rules.TORCH.id else failure.check
@@ -66,8 +66,7 @@ def _announce_start(participant: Participant) -> int | None:
 
 
 def _leave(participant: Participant) -> None:
-    if fork_server := participant.workers.fork_server:
-        fork_server.channel.close()  # It takes a while to end, and may as well do so while the reports are written.
+    participant.workers.close()
     participant.control.stop_heartbeat()
     participant.state.agreed = participant.control.group_address is not None
     participant.save()
@@ -83,9 +82,12 @@ def _redirect_output(log: int | None) -> None:
         os.dup2(source, target)
 
 
-def _start_fork_server(participant: Participant, torch: bool, failure: Finding | None) -> Finding | None:
+def _start_fork_servers(participant: Participant, program: Program, failure: Finding | None) -> Finding | None:
     """Returns the failure that keeps the stages from running."""
-    if torch and not failure:
+    participant.workers.start_fork_server(torch=False)
+    if program.torch and not failure:
+        for call in (call for stage in program.stages for call in stage.ahead(participant.config)):
+            participant.workers.begin(call)
         participant.supervisor.enter("import torch", "host", participant.config.startup_timeout, Phase.IMPORT_TORCH)
         if problem := _import_torch():
             failure = participant.state.with_limit_named(
@@ -93,7 +95,7 @@ def _start_fork_server(participant: Participant, torch: bool, failure: Finding |
             )
             participant.record(failure)
         participant.node.has_torch = not problem
-    participant.workers.fork_server = ForkServer(unwanted=participant.supervisor.channel)
+        participant.workers.start_fork_server(torch=True)
     participant.supervisor.listen()
     return failure
 

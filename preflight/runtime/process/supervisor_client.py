@@ -53,7 +53,7 @@ class SupervisorClient:
         self._written = threading.Event()
 
     def listen(self) -> None:
-        """Start reading the supervisor's messages. Only after the fork server's fork, which needs a single thread."""
+        """Start reading the supervisor's messages. Only after the fork servers' forks, which need a single thread."""
         threading.excepthook = self._thread_broke
         start_thread(self._read)
 

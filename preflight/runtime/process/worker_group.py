@@ -25,7 +25,7 @@ class Worker(Generic[T]):
     """A process that makes one call at a time."""
 
     def __init__(self, fork_server: ForkServer) -> None:
-        self._fork_server = fork_server
+        self.fork_server = fork_server
         self.number, self.channel = fork_server.start()
         self._nccl_log: str | None = None
         self._logged_bytes = 0
@@ -39,7 +39,7 @@ class Worker(Generic[T]):
         self._partial: list[Any] = []
 
     def update(self, timeout: float) -> None:
-        exit_code = self._fork_server.exit_codes.get(self.number)
+        exit_code = self.fork_server.exit_codes.get(self.number)
         for message in self.channel.drain():
             if isinstance(message, Mark):
                 self.mark, self._marked_at = message, clock.now()
@@ -73,18 +73,21 @@ class Worker(Generic[T]):
 
     def _stopped(self) -> bool:
         try:
-            status = psutil.Process(self._fork_server.pids[self.number]).status()
+            status = psutil.Process(self.fork_server.pids[self.number]).status()
         except (KeyError, psutil.Error):
             return False
         return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class WorkerGroup(Generic[T]):
-    """Workers that have each begun a call. `timeout` is the longest that one may stay in a step."""
+    """Workers of one fork server that have each begun a call. `timeout` is the longest that one may stay in a step."""
 
-    def __init__(self, fork_server: ForkServer, workers: Sequence[Worker[T]], timeout: float) -> None:
-        self._fork_server, self._workers, self._timeout = fork_server, workers, timeout
-        self._began = time.monotonic()
+    def __init__(self, workers: Sequence[Worker[T]], timeout: float) -> None:
+        self._workers, self._timeout, self._began = workers, timeout, time.monotonic()
+
+    @property
+    def _fork_server(self) -> ForkServer:
+        return self._workers[0].fork_server
 
     @property
     def _busy(self) -> list[Worker[T]]:

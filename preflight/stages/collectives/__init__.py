@@ -156,5 +156,9 @@ def _form_again(context: Context, layout: Layout) -> None:
 
 _BLOCKED_BY: tuple[StageName, ...] = ("rendezvous", "launch", "host", "gpu", "interface")
 STAGE = Stage(
-    "collectives", (*checks_in(group, bandwidth, slow_nodes), *fabric.CHECKS), run, _BLOCKED_BY, frees_gpus=True
+    "collectives",
+    (*checks_in(group, bandwidth, slow_nodes), *fabric.CHECKS),
+    run,
+    blocked_by=_BLOCKED_BY,
+    frees_gpus=True,
 )

@@ -44,7 +44,7 @@ def judge_log(context: Context, logs: Mapping[int, str], *, worked: bool = True)
         platform=node.platform,
     )
     if node.job.nodes > 1 and node.rdma.ports:
-        [read] = context.workers.run([Call(pci.gpu_paths)])
+        [read] = context.workers.run([Call(pci.gpu_paths, torch=False)])
         paths = {path.bus_id: path for path in read.value or ()}
         own = {rank: paths[gpu.bus_id] for rank, gpu in wiring.gpus.items() if gpu.bus_id in paths}
         wiring = replace(wiring, ports=node.rdma.ports, gpu_paths=own, machine_gpus=tuple(paths.values()))
@@ -71,7 +71,8 @@ def counting_errors(context: Context) -> Iterator[None]:
     ports = node.rdma_ports if node.task.local_rank == 0 else []
 
     def read() -> port_errors.Counters:
-        return (context.workers.run([Call(port_survey.read_counters, ports)])[0].value or {}) if ports else {}
+        call = Call(port_survey.read_counters, ports, torch=False)
+        return (context.workers.run([call])[0].value or {}) if ports else {}
 
     before = read()
     yield

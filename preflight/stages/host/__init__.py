@@ -1,6 +1,7 @@
 """Do torch, CUDA, NCCL, the driver and the process's limits fit each other and these GPUs?"""
 
 from preflight.model import as_warning, checks_in
+from preflight.node.gpu_survey import first_calls
 from preflight.runtime.context import Context
 from preflight.runtime.plan import Stage
 from preflight.runtime.task_rules import FILES, LIMITS, TORCH, unread
@@ -20,4 +21,4 @@ def run(context: Context) -> None:
         context.report(FILES.passed("every file that was read answers"))
 
 
-STAGE = Stage("host", (*checks_in(software, limits), FILES, LIMITS), run)
+STAGE = Stage("host", (*checks_in(software, limits), FILES, LIMITS), run, ahead=first_calls)

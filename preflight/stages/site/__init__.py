@@ -60,9 +60,11 @@ class _SiteChecks:
             post = Post(rules.fingerprint(checks) if self.complete else None, facts)
             self.context.compare("checks", post, Post, lambda posts: self._compare(checks, posts))
 
-    def _each(self, work: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], **how: Any) -> list[Outcome[Any]]:
-        calls = [Call(probes.guarded, work, *each) for each in arguments]
-        return self.context.workers.run(calls, **how) if calls else []
+    def _each(
+        self, work: Callable[..., Any], arguments: Sequence[tuple[Any, ...]], torch: bool = True, alone: bool = False
+    ) -> list[Outcome[Any]]:
+        calls = [Call(probes.guarded, work, *each, torch=torch) for each in arguments]
+        return self.context.workers.run(calls, alone=alone) if calls else []
 
     def _claim(self, check: str, source: str) -> bool:
         if owner := "preflight" if check in self.reserved or check.endswith(".stage") else self.owners.get(check):
@@ -95,7 +97,9 @@ class _SiteChecks:
 
     def _load_plugins(self) -> list[PluginCheck]:
         names = list(self.config.plugin)
-        for name in self._listed("the entry points", self._each(probes.installed, [(self.roots_only,)])[0]):
+        for name in self._listed(
+            "the entry points", self._each(probes.installed, [(self.roots_only,)], torch=False)[0]
+        ):
             if isinstance(name, Refused):
                 self._problem(rules.refused(rules.LOADED.id, name))
             else:

@@ -69,7 +69,7 @@ Probe = Callable[[Trail], Any]
 
 def watched(workers: Workers, *probes: Probe) -> list[Any]:
     """Run them all at once. Returns each one's value, or its `Trouble`. The op timeout is for one step."""
-    [outcome] = workers.run([Call(watch, probes, workers.op_timeout)], alone=True)
+    [outcome] = workers.run([Call(watch, probes, workers.op_timeout, torch=False)], alone=True)
     if outcome.value is None:
         raise Unprobed(outcome.ending)
     return outcome.value
