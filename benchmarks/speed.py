@@ -1,5 +1,6 @@
 """A healthy run beside the smoke test, and the cost of the light commands: `python -m benchmarks.speed [RUNS]`."""
 
+import compileall
 import statistics
 import sys
 import tempfile
@@ -10,7 +11,7 @@ import psutil
 from tests.lab.hosts import Lab
 from tests.lab.job import PREFLIGHT, ROOT, Process, free_port
 
-SMOKE = ROOT / "benchmarks/smoke.py"
+SMOKE, FLOOR = ROOT / "benchmarks/smoke.py", ROOT / "benchmarks/floor.py"
 
 
 def seconds(start):
@@ -21,11 +22,19 @@ def seconds(start):
 
 
 def compare(title, runs, preflight, others):
-    starts = [preflight, *others.values()]
-    times = [list(map(seconds, starts)) for _ in range(runs + 1)][1:]  # The first warms the caches.
-    ours, *medians = (statistics.median(column) for column in zip(*times, strict=True))
-    for name, theirs in zip(others, medians, strict=True):
-        print(f"{title}: preflight {ours:.2f} s, {name} {theirs:.2f} s, ratio {ours / theirs:.2f}")
+    """They take turns, in an order that is reversed each time. The first turn only warms the caches."""
+    starts = {"preflight": preflight} | others
+    times = {name: [] for name in starts}
+    for turn in range(runs + 1):
+        for name in list(starts)[:: 1 if turn % 2 else -1]:
+            times[name].append(seconds(starts[name]))
+    ours = times["preflight"][1:]
+    for name in others:
+        theirs = times[name][1:]
+        low, _, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
+        one, other = statistics.median(ours), statistics.median(theirs)
+        print(f"{title}: preflight {one:.2f} s, {name} {other:.2f} s, ratio {one / other:.2f}", end=" ")
+        print(f"(half of the turns give {low:.2f} to {high:.2f})", flush=True)
 
 
 def supervisor_megabytes(command):
@@ -38,6 +47,7 @@ def supervisor_megabytes(command):
 
 
 def main(runs):
+    compileall.compile_dir(ROOT / "preflight", quiet=1)  # As pip does.
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--backend", "gloo", "--report-dir", folder]
         one_node = [*PREFLIGHT, *flags, "--nproc-per-node", 4]
@@ -48,12 +58,12 @@ def main(runs):
         }
         compare("4 ranks on one node", runs, lambda: [Process(one_node)], others)
         with Lab(4) as lab:
-            compare(
-                "1 rank on each of 4 hosts",
-                runs,
-                lambda: [lab.start_task(host, *flags) for host in range(4)],
-                {"smoke test": lambda: [lab.start_task(host, command=[sys.executable, SMOKE]) for host in range(4)]},
-            )
+
+            def on_each_host(*command):
+                return lambda: [lab.start_task(host, command=command) for host in range(4)]
+
+            others = {"smoke test": on_each_host(sys.executable, SMOKE), "floor": on_each_host(sys.executable, FLOOR)}
+            compare("1 rank on each of 4 hosts", runs, on_each_host(*PREFLIGHT, *flags), others)
         print(f"supervisor: {supervisor_megabytes(one_node):.0f} MB at its peak")
     for arguments in (["--help"], ["node"]):
         times = [seconds(lambda: [Process([*PREFLIGHT, *arguments])]) for _ in range(runs)]  # noqa: B023
@@ -61,4 +71,4 @@ def main(runs):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    main(int(sys.argv[1]) if sys.argv[1:] else 11)

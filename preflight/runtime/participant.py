@@ -37,14 +37,14 @@ class Participant:
 
     def record(self, *findings: Finding) -> None:
         """Record findings as they are."""
-        kept = self.plan.kept(findings)
-        self._unshared += kept
-        self.save(kept)
+        if kept := self.plan.kept(findings):
+            self._unshared += kept
+            self.save(kept)
 
     def save(self, shared: Sequence[Finding] = ()) -> None:
         """Send the state to the supervisor, with any findings that the leader already has."""
         self.state.findings += shared
-        self.supervisor.channel.send(self.state)
+        self.supervisor.save(self.state)
 
     def measure(self, measurements: Measurements) -> None:
         self.state.measurements = combined([self.state.measurements, measurements])
@@ -90,7 +90,8 @@ class Participant:
             self.control = ControlGroup()
             self.save(lost.findings)
             raise StageAborted from None
-        self.save([*answer.failures, *answer.findings])
+        if answer.failures or answer.findings or self.state.leads:  # The leader has also filed the others' posts.
+            self.save([*answer.failures, *answer.findings])
         if answer.aborted:
             raise StageAborted
         return reply

@@ -47,8 +47,8 @@ def template(name: str) -> "Template":
 
 
 def compile_templates() -> None:
-    """Most of the time that a page takes."""
-    for name in _environment().list_templates(["j2", "css"]):
+    """Those of `page`, which is most of its time."""
+    for name in set(_environment().list_templates(["j2", "css"])) - {"history.html.j2"}:
         template(name)
 
 

@@ -160,7 +160,7 @@ class Follower(ControlGroup):
             self._listen()
         if self._last:
             self._state.findings += self._last.beat.failures
-            self._supervisor.channel.send(self._state)
+            self._supervisor.save(self._state)
         return 0
 
     def stop_heartbeat(self) -> None:

@@ -109,7 +109,8 @@ class Leader(ControlGroup):
     def _file(self, posts: Collection[Contribution], own: Contribution) -> list[Finding]:
         """Keep the followers' findings and measurements for the summary. Returns the failures, which all must hear."""
         state, findings = self._state, [found for post in posts for found in post.findings]
-        state.job_findings = merged([*state.job_findings, *findings])
+        if findings:
+            state.job_findings = merged([*state.job_findings, *findings])
         state.job_measurements = combined([state.job_measurements, *(post.measurements for post in posts)])
         return [found for found in (*own.findings, *findings) if found.fails(self._strict)]
 
@@ -179,7 +180,7 @@ class Leader(ControlGroup):
                 self._monitor.survey(urgent=True)
             gone = [loss for loss in self._monitor.lost.values() if loss.how == "gone"]
             self._state.findings += [self._participant.stalled()] if self._monitor.abandoned else task_rules.lost(gone)
-            self._supervisor.channel.send(self._state)
+            self._supervisor.save(self._state)
             self._heartbeat.beat.failures = self._shared([found for found in self._state.findings if found.fails()])
             self._heartbeat.sign_off(stop)
             return 1.5 * self._heartbeat.interval * bool(self._requests)  # Until every follower has looked.

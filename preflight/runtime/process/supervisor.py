@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import pickle
 import socket
 import sys
 import time
@@ -92,7 +93,7 @@ class _Supervisor:
     def __init__(self, config: Config, launch: Launch, program: Program, hooks: Hooks, started: float) -> None:
         self._program, self._plan = program, Plan(config, program)
         self._config, self._launch, self._hooks, self._started = config, launch, hooks, started
-        self.state = self._new_state()
+        self._state: RunState | bytes = self._new_state()
         self._op_timeout = config.op_seconds(launch.world)
         self._began = time.monotonic() - (clock.now() - started)
         self._started_at = time.time() - (clock.now() - started)
@@ -101,6 +102,11 @@ class _Supervisor:
         self._runner: Channel | None = None
         self._asked: Stop | None = None
         self._finished = self._stopped = False
+
+    @property
+    def state(self) -> RunState:
+        self._state = state = pickle.loads(self._state) if isinstance(self._state, bytes) else self._state
+        return state
 
     def _new_state(self) -> RunState:
         state = RunState.opened(self._launch, mended(socket.gethostname()))
@@ -117,7 +123,7 @@ class _Supervisor:
 
     def _watch_runner(self, failure: Finding | None) -> Finding | None:
         """Returns how the import of torch ended the runner, if it did. A second one then tells the other tasks."""
-        self.state = self._new_state()
+        self._state = self._new_state()
         self.state.findings += [failure] if failure else []
         self._step, self._heard_at = Step("launch", "start", self._config.startup_timeout), clock.now()
         # A runner that is stuck would be taken for a second copy of the job.
@@ -174,8 +180,8 @@ class _Supervisor:
 
     def _listen(self, runner: Channel, answer: bool) -> None:
         for message in runner.drain():
-            if isinstance(message, RunState):
-                self.state = message
+            if isinstance(message, bytes):
+                self._state = message
             elif isinstance(message, Step):
                 self._step, self._heard_at = message, clock.now()
                 if message.stage in ("launch", "host"):
@@ -198,7 +204,7 @@ class _Supervisor:
             self._listen(runner, answer=False)
         self._runner = runner if self._finished else None
         if stop.why == "stall":
-            self.state = known
+            self._state = known
         self.state.agreed = False
         self.state.findings.append(self._account(stop, step))
 

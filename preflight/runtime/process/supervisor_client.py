@@ -1,6 +1,7 @@
 """What the runner and the supervisor say to each other."""
 
 import os
+import pickle
 import threading
 import time
 import traceback
@@ -12,6 +13,7 @@ from preflight.model.outcome import Phase
 from preflight.model.text import clipped
 from preflight.runtime.process.channel import Channel
 from preflight.runtime.process.children import start_thread
+from preflight.runtime.state import RunState
 from preflight.runtime.task_rules import Stop
 
 
@@ -99,6 +101,10 @@ class SupervisorClient:
     def waited_s(self) -> float:
         """For other ranks, in the present step."""
         return time.monotonic() - self._entered_at if self.step.waiting else 0
+
+    def save(self, state: RunState) -> None:
+        """As bytes, since the supervisor reads only the last of many."""
+        self.channel.send(pickle.dumps(state))
 
     def tick(self) -> None:
         self.enter(self.step.name)
