@@ -22,7 +22,10 @@ def seconds(start):
 
 
 def compare(title, runs, preflight, others):
-    """They take turns, in an order that is reversed each time. The first turn only warms the caches."""
+    """They take turns, in an order that is reversed each time. The first turn only warms the caches.
+
+    Means, because on a machine that swings between two speeds a median jumps from one to the other.
+    """
     starts = {"preflight": preflight} | others
     times = {name: [] for name in starts}
     for turn in range(runs + 1):
@@ -32,7 +35,7 @@ def compare(title, runs, preflight, others):
     for name in others:
         theirs = times[name][1:]
         low, _, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
-        one, other = statistics.median(ours), statistics.median(theirs)
+        one, other = statistics.mean(ours), statistics.mean(theirs)
         print(f"{title}: preflight {one:.2f} s, {name} {other:.2f} s, ratio {one / other:.2f}", end=" ")
         print(f"(half of the turns give {low:.2f} to {high:.2f})", flush=True)
 

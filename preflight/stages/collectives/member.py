@@ -16,8 +16,8 @@ from preflight.stages.collectives.facts import Member, WrongValue
 from preflight.stages.collectives.operations import COLLECTIVES, EXACT, PERIOD, Peers, Rows
 from preflight.system.progress import mark
 
-_CHUNK = 2**20
-"""The elements that are filled or compared at once, which bounds the memory that it takes."""
+_CHUNK = {"nccl": 2**20, "gloo": 2**14}
+"""The elements that are filled or compared at once. A GPU pays for each step, and a CPU for each new page."""
 _ALIGNMENT = 16
 """nccl-tests rounds a rank's part down to this many bytes."""
 
@@ -29,6 +29,7 @@ class Device:
         torch.set_num_threads(1)
         self.cuda: Any = torch.cuda if backend == "nccl" else None
         self.name = f"cuda:{index}" if self.cuda else "cpu"
+        self.chunk = _CHUNK[backend]
         if self.cuda:
             if index is None:
                 raise RuntimeError("this rank has no GPU, and NCCL needs one")
@@ -136,10 +137,10 @@ class GroupMember:
         sent, expected = self._values(message.op, message.dtype)
         if not COLLECTIVES[message.op].in_place:
             message.received.fill_(-1)  # Or what the last size left there could pass for this one's data.
-        for _, chunk, values in _chunks(message.sent, sent):
+        for _, chunk, values in _chunks(message.sent, sent, self.device.chunk):
             chunk.copy_(values)
         seconds = self.time(message, step=step)
-        for offset, chunk, values in _chunks(message.received, expected):
+        for offset, chunk, values in _chunks(message.received, expected, self.device.chunk):
             if not self.wrong and not self._torch.equal(chunk, values):
                 part, at = (chunk != values).nonzero()[0].tolist()
                 self.wrong = WrongValue(
@@ -154,9 +155,9 @@ class GroupMember:
         return seconds
 
 
-def _chunks(tensor: Any, rows: Any) -> Iterator[tuple[int, Any, Any]]:
+def _chunks(tensor: Any, rows: Any, elements: int) -> Iterator[tuple[int, Any, Any]]:
     """Slices across all the parts of a tensor, each with its offset in a part and the values that belong there."""
     parts = tensor.view(len(rows), -1)
-    tile = rows.repeat(1, -(-min(parts.shape[1], _CHUNK // len(rows) + 1) // PERIOD))
+    tile = rows.repeat(1, -(-min(parts.shape[1], elements // len(rows) + 1) // PERIOD))
     for number, chunk in enumerate(parts.split(tile.shape[1], 1)):
         yield number * tile.shape[1], chunk, tile[:, : chunk.shape[1]]
