@@ -12,6 +12,7 @@ import pytest
 
 from tests.e2e.faults.matrix import ALL_REDUCE, sabotaged
 from tests.lab.job import PREFLIGHT, ROOT, Process, findings, free_port, rank_reports, run, summary
+from tests.lab.machines import v100_pcie
 
 GLOO = ["--backend", "gloo"]
 
@@ -215,3 +216,23 @@ def test_the_termination_log_holds_the_verdict_within_its_limit(tmp_path):
     assert run([sys.executable, "-m", "preflight", "--report-dir", tmp_path], env).code == 1
     assert "env-invalid" in (tmp_path / "message").read_text()
     assert (tmp_path / "message").stat().st_size <= 4096
+
+
+def test_the_page_is_written_though_its_renderer_was_killed(tmp_path):
+    command = sabotaged("process:SIGKILL", "preflight.report.html.compile_templates", "preflight")
+    result = run([*command, *GLOO, "--only", "host", "--report-dir", tmp_path])
+    assert (result.code, "cannot write" in result.err) == (0, False)
+    assert "</html>" in (tmp_path / "report.html").read_text()
+
+
+def test_nvml_is_started_before_torch_has_been_imported(tmp_path):
+    """This torch gives up as soon as some process of the task has loaded the driver's library."""
+    code = """
+import psutil, time
+while not any("libnvidia-ml" in open(f"/proc/{p.pid}/maps").read() for p in psutil.Process().children(True)):
+    time.sleep(0.05)
+raise ImportError("NVML came first")
+"""
+    env = v100_pcie().env(tmp_path) | fake_torch(tmp_path, code)
+    result = run([*PREFLIGHT, "--startup-timeout", 30, "--report-dir", tmp_path], env)
+    assert "NVML came first" in result.out
