@@ -138,7 +138,8 @@ class Lab:
             self._await_mount(host, path, server)
 
     def _await_mount(self, host, path, server):
-        while f" {self.folder / path} " not in Path(f"/proc/{self._holders[host].pid}/mountinfo").read_text():
+        # Not mountinfo, which also names the folder that a bind mount was made from.
+        while f" {self.folder / path} fuse" not in Path(f"/proc/{self._holders[host].pid}/mounts").read_text():
             assert server.poll() is None, server.finish().text
             time.sleep(0.02)
 
