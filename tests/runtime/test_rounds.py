@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 
 import pytest
+import torch.distributed
 
 from preflight.config import Config
 from preflight.model.job import RankAssignment, TaskInfo
@@ -51,8 +52,30 @@ def task_info(index):
     return TaskInfo(index, f"h{index}", "", index, 0, (RankAssignment(index, None),), 1, 1)
 
 
-@pytest.mark.parametrize("wrap", [lambda client: client, ChunkedStore], ids=["hosted", "borrowed"])
-def test_a_look_at_an_absent_answer_does_not_end_the_wait_for_it(meet, wrap):
+@pytest.fixture(params=["this torch", "torch 2.3"])
+def any_torch(request, monkeypatch):
+    """As torch 2.3, the real store lacks only the method that crashes there."""
+    if request.param == "torch 2.3":
+        monkeypatch.setattr(torch, "__version__", "2.3.1+cu121")
+        monkeypatch.delattr(torch.distributed.Store, "compare_set")
+
+
+either_store = pytest.mark.parametrize("wrap", [lambda client: client, ChunkedStore], ids=["hosted", "borrowed"])
+
+
+@either_store
+@pytest.mark.parametrize("value", [b"short", bytes(range(256)) * 10], ids=["short", "long"])
+def test_a_value_is_seen_from_when_it_is_put_until_it_is_deleted(meet, wrap, value, any_torch):
+    store = meet(wrap).store
+    assert store.peek("key") is None
+    store.put("key", value)
+    assert store.peek_many(["key", "other", "key"]) == [value, None, value]
+    store.delete(["key"])
+    assert store.peek("key") is None
+
+
+@either_store
+def test_a_look_at_an_absent_answer_does_not_end_the_wait_for_it(meet, wrap, any_torch):
     waiter, other = meet(wrap).store, meet(wrap).store
     answered = waiter.request({"post": b"fact"}, "answer", "reply")
     assert arrived(other.watch(["post"]), PATIENCE_S)

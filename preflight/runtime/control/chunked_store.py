@@ -24,8 +24,8 @@ class ChunkedStore:
         if len(value) > _PIECE_BYTES:
             starts, digest = range(0, len(value), _PIECE_BYTES), zlib.crc32(value)
             for number, start in enumerate(starts):
-                # Unlike `set`, this waits for an answer, so the kernel cannot join two pieces in one packet.
-                self._client.compare_set(f"{key}#{digest}.{number}", "", value[start : start + _PIECE_BYTES])
+                self._client.set(f"{key}#{digest}.{number}", value[start : start + _PIECE_BYTES])
+                self._client.num_keys()  # This waits for an answer, so the kernel cannot join two pieces in one packet.
             value = _HEAD + b"%d %d" % (digest, len(starts))
         self._client.set(key, value)
 

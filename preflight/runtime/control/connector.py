@@ -12,7 +12,7 @@ from preflight.runtime.control.chunked_store import ChunkedStore
 from preflight.runtime.control.handle import HEADER_KEY, Rendezvous, RunHeader, read_header, run_prefix
 from preflight.runtime.control.heartbeat import LEADER_KEY
 from preflight.runtime.control.messages import ConnectAttempt
-from preflight.runtime.control.store import Store, peek
+from preflight.runtime.control.store import Store, delete, peek
 from preflight.runtime.groups import open_store
 from preflight.runtime.process.children import in_background, start_thread
 from preflight.system import clock, sockets
@@ -22,7 +22,7 @@ _NAME_TTL_S = 2.0
 
 
 class StoreConnector:
-    """Each port has a thread, because any step may block for ever. Nothing is written to a store that is not ours."""
+    """Each port has a thread, because any step may block for ever. No value is put in a store that is not ours."""
 
     def __init__(
         self, launch: Launch, address: TcpAddress, ports: tuple[int, ...], op_timeout: float, own_header: RunHeader
@@ -111,9 +111,7 @@ class StoreConnector:
         quick, waiting = (ChunkedStore(each) if address.agent else each for each in (client, open_store(address)))
         store = Store(quick, waiting, self._prefix(self.header), self._op_timeout)
         name = endpoint_text(self._address.host, attempt.port)
-        return Rendezvous(
-            store, address, name, leads, close=partial(in_background, partial(client.delete_key, pointer))
-        )
+        return Rendezvous(store, address, name, leads, close=partial(in_background, partial(delete, client, pointer)))
 
     def _prefix(self, header: RunHeader) -> str:
         return run_prefix(self._launch) + (f"/{header.instance}" if self._address.agent else "")

@@ -1,10 +1,12 @@
 """torch's store, with deadlines that hold: its own timeouts do not, against a silent or frozen server."""
 
 import queue
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from preflight.node.software import version_of
 from preflight.runtime.process.children import settle, start_thread
 from preflight.system import clock
 
@@ -21,13 +23,30 @@ class StoreLost(Exception):
         self.silent = silent
 
 
-def peek(client: Any, key: str) -> bytes | None:
-    """Read a key without waiting for it, and without writing. (`Store.check` is not in torch 2.1.)
+def _compare_set_crashes() -> bool:
+    """Before 2.4.0, and in its early builds, it allocates without the GIL: on Python 3.12 a certain SIGSEGV."""
+    import torch
 
-    torch's libuv server then wakes all who wait for the key, even if it is absent. Only `request` allows for that.
+    return version_of(torch.__version__) <= (2, 4, 0)
+
+
+def peek(client: Any, key: str) -> bytes | None:
+    """Read a key without waiting for it. An empty value counts as none. (`Store.check` is not in torch 2.2.)
+
+    This may wake all who wait for the key, even if it is absent. Only `request` allows for that.
     """
+    if _compare_set_crashes():
+        client.append(key, b"")  # So that there is something to get.
+        return client.get(key) or None
     value: bytes = client.compare_set(key, _ABSENT, _ABSENT)
-    return None if value == _ABSENT else value
+    return None if value in (_ABSENT, b"") else value
+
+
+def delete(client: Any, key: str) -> None:
+    if _compare_set_crashes():
+        client.set(key, b"")  # Were it to go between the two steps of a `peek`, that would wait for ever.
+    else:
+        client.delete_key(key)
 
 
 class _Client:
@@ -93,7 +112,7 @@ class Store:
         return self._each_batch(keys, lambda client, batch: client.multi_get(batch))
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._each_batch(keys, lambda client, batch: [client.delete_key(key) for key in batch])
+        self._each_batch(keys, lambda client, batch: [delete(client, key) for key in batch])
 
     def _each_batch(self, keys: Sequence[str], call: Callable[[Any, list[str]], list[T]]) -> list[T]:
         batches = _batches([self._key(key) for key in keys])
@@ -126,7 +145,7 @@ class Store:
             for key, value in values.items():
                 client.set(self._key(key), value)
             while not (answer := client.get(self._key(awaited))):
-                pass  # Woken by someone's `peek`, which reads as an empty value.
+                time.sleep(0.01)  # Woken by someone's `peek`, which reads as an empty value.
             return answer, peek(client, self._key(extra))
 
         return self._waiting.submit(round_trip)

@@ -114,3 +114,13 @@ except ValueError as error:
 """
     result = run([sys.executable, "-c", script])
     assert result.out.splitlines()[-1] == "got pass 2 unknown option 'num_wrokers'. Did you mean num_workers?"
+
+
+@pytest.mark.parametrize("store", ["tcp", "file"])
+def test_nothing_that_is_called_allocates_without_the_gil(tmp_path, store):
+    """Python's debug allocator aborts at once, where the usual one would only now and then be corrupted."""
+    address = f"tcp://127.0.0.1:{free_port()}" if store == "tcp" else f"file://{tmp_path}/meet"
+    command = [*PREFLIGHT, "--backend", "gloo", "--max-bytes", "1K", "--init-method", address, "--report-dir", tmp_path]
+    started = [Process(command, {"PYTHONMALLOC": "debug", "WORLD_SIZE": 2, "RANK": rank}) for rank in (0, 1)]
+    results = [task.finish() for task in started]
+    assert [result.code for result in results] == [0, 0], results[0].text
