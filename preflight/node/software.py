@@ -17,6 +17,12 @@ def version_of(text: str | None) -> tuple[int, ...]:
     return tuple(map(int, found[0].split("."))) if found else ()
 
 
+def torch_version() -> tuple[int, ...]:
+    import torch
+
+    return version_of(torch.__version__)
+
+
 @frozen
 class Software:
     torch: str

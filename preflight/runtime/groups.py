@@ -8,6 +8,7 @@ from typing import Any
 from preflight.model.frozen import frozen
 from preflight.model.launch import FileAddress, TcpAddress
 from preflight.model.report import Backend
+from preflight.node.software import torch_version
 from preflight.system.sockets import listener, without_dns
 
 # Deadlines are kept by the processes above, which can tell who is stuck. torch's own must never fire first:
@@ -38,7 +39,13 @@ def serve_store(port: int) -> Any:
     port = server.getsockname()[1]
     with without_dns():
         return TCPStore(
-            "127.0.0.1", port, is_master=True, timeout=_NEVER, wait_for_workers=False, master_listen_fd=server.detach()
+            "127.0.0.1",
+            port,
+            is_master=True,
+            timeout=_NEVER,
+            wait_for_workers=False,
+            master_listen_fd=server.detach(),
+            use_libuv=torch_version() >= (2, 8),  # The default from 2.4, but before 2.8 it refuses a given socket.
         )
 
 

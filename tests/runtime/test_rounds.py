@@ -109,3 +109,12 @@ def test_a_beat_goes_out_with_each_step_and_in_a_large_job_with_each_stage(meet,
     heartbeat.stop()
     beat = wire.decode(Heartbeat, store.peek("beat"))
     assert (beat.stage, beat.step) == ("collectives", step)
+
+
+@pytest.mark.parametrize("version", ["2.4.0+cu121", "2.7.1"])
+def test_a_torch_whose_libuv_server_refuses_a_given_socket_hosts_with_its_other(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    server = serve_store(0)
+    open_store(TcpAddress("127.0.0.1", server.port)).add("count", 3)
+    assert server.add("count", 0) == 3
+    assert not getattr(server, "libuvBackend", False)

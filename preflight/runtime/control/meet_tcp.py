@@ -81,8 +81,8 @@ def _host(call: RollCall, address: TcpAddress, ports: tuple[int, ...]) -> Any:
     for port in ports:
         try:
             server = serve_store(port)
-        except (OSError, RuntimeError) as error:
-            problem = getattr(error, "strerror", None) or "in use"
+        except OSError as error:
+            problem = error.strerror or str(error)
         else:
             server.set(f"{run_prefix(launch)}/{HEADER_KEY}", wire.encode(call.header))
             participant.record(store_rules.PORT.passed(f"port {server.port} is free"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from preflight.node.software import version_of
+from preflight.node.software import torch_version
 from preflight.runtime.process.children import settle, start_thread
 from preflight.system import clock
 
@@ -25,9 +25,7 @@ class StoreLost(Exception):
 
 def _compare_set_crashes() -> bool:
     """Before 2.4.0, and in its early builds, it allocates without the GIL: on Python 3.12 a certain SIGSEGV."""
-    import torch
-
-    return version_of(torch.__version__) <= (2, 4, 0)
+    return torch_version() <= (2, 4, 0)
 
 
 def peek(client: Any, key: str) -> bytes | None:
@@ -42,11 +40,12 @@ def peek(client: Any, key: str) -> bytes | None:
     return None if value in (_ABSENT, b"") else value
 
 
-def delete(client: Any, key: str) -> None:
-    if _compare_set_crashes():
-        client.set(key, b"")  # Were it to go between the two steps of a `peek`, that would wait for ever.
-    else:
-        client.delete_key(key)
+def delete(client: Any, *keys: str) -> None:
+    for key in keys:
+        if _compare_set_crashes():
+            client.set(key, b"")  # Were it to go between the two steps of a `peek`, that would wait for ever.
+        else:
+            client.delete_key(key)
 
 
 class _Client:
@@ -112,7 +111,8 @@ class Store:
         return self._each_batch(keys, lambda client, batch: client.multi_get(batch))
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._each_batch(keys, lambda client, batch: [delete(client, key) for key in batch])
+        for batch in _batches([*map(self._key, keys)]):
+            self._call(lambda client: delete(client, *batch))  # noqa: B023
 
     def _each_batch(self, keys: Sequence[str], call: Callable[[Any, list[str]], list[T]]) -> list[T]:
         batches = _batches([self._key(key) for key in keys])
