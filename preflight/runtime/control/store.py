@@ -40,12 +40,10 @@ def peek(client: Any, key: str) -> bytes | None:
     return None if value in (_ABSENT, b"") else value
 
 
-def delete(client: Any, *keys: str) -> None:
-    for key in keys:
-        if _compare_set_crashes():
-            client.set(key, b"")  # Were it to go between the two steps of a `peek`, that would wait for ever.
-        else:
-            client.delete_key(key)
+def delete(client: Any, key: str) -> object:
+    if _compare_set_crashes():
+        return client.set(key, b"")  # Were it to go between the two steps of a `peek`, that would wait for ever.
+    return client.delete_key(key)
 
 
 class _Client:
@@ -111,8 +109,7 @@ class Store:
         return self._each_batch(keys, lambda client, batch: client.multi_get(batch))
 
     def delete(self, keys: Sequence[str]) -> None:
-        for batch in _batches([*map(self._key, keys)]):
-            self._call(lambda client: delete(client, *batch))  # noqa: B023
+        self._each_batch(keys, lambda client, batch: [delete(client, key) for key in batch])
 
     def _each_batch(self, keys: Sequence[str], call: Callable[[Any, list[str]], list[T]]) -> list[T]:
         batches = _batches([self._key(key) for key in keys])
