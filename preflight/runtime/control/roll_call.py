@@ -76,12 +76,15 @@ class RollCall:
     def announce(self, failures: Sequence[Finding]) -> None:
         """Task 0 cannot host the store: tell those who come looking."""
         self.side_channel.reply = SideReply(tuple(failures), final=True)
-        self.side_channel.open()
+        patience_s, asked_at = min(_STRAGGLERS_S, self.participant.op_timeout), clock.now()
         while len(self.side_channel.side_requests) < self.launch.world - 1 and clock.now() < self.deadline:
+            self.side_channel.open()  # At first, the announcer of a runner that was just killed may have the port.
             self.participant.supervisor.enter("tell the other tasks")
-            if not self.side_channel.asked.wait(min(_STRAGGLERS_S, self.participant.op_timeout)):
+            if self.side_channel.asked.wait(TICK_S):
+                self.side_channel.asked.clear()
+                asked_at = clock.now()
+            elif clock.now() > asked_at + patience_s:
                 return
-            self.side_channel.asked.clear()
 
     def attend(self, rendezvous: Rendezvous, reconsider: Callable[[Roll], Roll] = lambda taken: taken) -> None:
         """Join the control group at a store. `reconsider` lets the leader reread a roll call with gaps."""
